@@ -1,0 +1,239 @@
+"""Every setting of a run, with its default. docs/configuration.md describes each one."""
+
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+Text = Annotated[str, Field(min_length=1)]
+Precision = Literal["float32", "bfloat16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _require_unique(names: list[str], fix: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"two entries are called {name!r}; {fix}")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class DataSource(Section):
+    path: Text
+    name: Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")] | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    limit: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        return self.name or PurePath(self.path.removesuffix(".gz")).stem
+
+
+class DataConfig(Section):
+    train: Annotated[list[DataSource], BeforeValidator(_as_list)] = []
+    eval: list[DataSource] = []
+    system_prompt: Text | None = None
+    wrap_prompts: bool = False
+    max_prompt_tokens: PositiveInt | None = None
+    skip_long_prompts: bool = False
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _from_names(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not value.keys() & DataSource.model_fields.keys():
+            return [
+                {"name": name, **(entry if isinstance(entry, dict) else {"path": entry})}
+                for name, entry in value.items()
+            ]
+        return [] if value is None else _as_list(value)
+
+    @field_validator("eval")
+    @classmethod
+    def _unique(cls, sets: list[DataSource]) -> list[DataSource]:
+        _require_unique([source.label for source in sets], "give each a `name`")
+        return sets
+
+
+class RewardConfig(Section):
+    name: Text
+    weight: float = 1.0
+    timeout: PositiveFloat | None = None
+    workers: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+class RolloutConfig(Section):
+    prompts_per_step: PositiveInt = 8
+    samples_per_prompt: Annotated[int, Field(ge=2)] = 16
+    max_tokens: PositiveInt = 512
+    # vLLM raises lower temperatures to 0.01, which the loss would not know.
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    max_staleness: NonNegativeInt = 4
+    drop_equal_rewards: bool = True
+    refill: NonNegativeInt = 4
+    max_empty_steps: PositiveInt = 10
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_reshaped_sampling(cls, value: Any) -> Any:
+        for key in value if isinstance(value, dict) else ():
+            if key in ("top_p", "top_k", "min_p") or str(key).endswith("_penalty"):
+                raise ValueError(
+                    f"{key} makes the sampler's distribution differ from the one the loss "
+                    "assumes, so training does not take it (eval takes top_p and top_k)"
+                )
+        return value
+
+
+class ObjectiveConfig(Section):
+    name: Literal["dapo", "grpo"] = "dapo"
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    clip_high: PositiveFloat = 0.28
+    normaliser: Literal["token", "sample"] = "token"
+    advantages: Literal["standardised", "centred"] = "standardised"
+    max_importance_weight: PositiveFloat | None = 2.0
+    kl_coef: NonNegativeFloat = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, value: Any) -> Any:
+        value = {"name": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and value.get("name") == "grpo":
+            return {"clip_high": 0.2, "normaliser": "sample", **value}
+        return value
+
+    @model_validator(mode="after")
+    def _cap_lies_outside_clip(self) -> Self:
+        cap = self.max_importance_weight
+        if cap is not None and cap <= 1 + self.clip_high:
+            raise ValueError("max_importance_weight must be above 1 + clip_high, or null")
+        return self
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: NonNegativeFloat = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    warmup_steps: NonNegativeInt = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+
+
+class TrainerConfig(Section):
+    precision: Precision | None = None
+    pack_length: PositiveInt | None = None
+    compile: bool | None = None
+    activation_checkpointing: bool | None = None
+    max_logprob_gap: PositiveFloat | None = None
+
+
+# Flags that parity, privacy or the memory plan rest on, and those that carry a secret.
+_RESERVED_VLLM_FLAGS = """
+    --api-key --config --dtype --generation-config --gpu-memory-utilization --hf-token --host
+    --kv-cache-memory-bytes --load-format --logprobs-mode --max-model-len --max-num-seqs --model
+    --override-generation-config --port --uds --weight-transfer-config --worker-extension-cls
+""".split()  # noqa: SIM905
+
+
+class ActorConfig(Section):
+    backend: Literal["vllm", "embedded"] | None = None
+    kv_cache_gib: PositiveFloat | None = None
+    max_requests: PositiveInt | None = None
+    timeout: PositiveFloat = 1800.0
+    vllm_args: list[str] = []
+
+    @field_validator("vllm_args")
+    @classmethod
+    def _refuse_reserved(cls, args: list[str]) -> list[str]:
+        for flag in (arg.partition("=")[0].replace("_", "-") for arg in args):
+            # vLLM's parser accepts any unambiguous prefix of a flag.
+            if len(flag) > 2 and any(known.startswith(flag) for known in _RESERVED_VLLM_FLAGS):
+                raise ValueError(f"{flag} is open-rl's to set (secrets go in the environment)")
+        return args
+
+
+class EvalConfig(Section):
+    every: PositiveInt | None = 50
+    samples_per_prompt: PositiveInt = 1
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0
+    max_tokens: PositiveInt | None = None
+    pass_reward: float = 1.0
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt | None = 50
+    keep: PositiveInt | None = 3
+    export_dtype: Precision = "float32"
+
+
+class WandbConfig(Section):
+    project: Text = "open-rl"
+    entity: Text | None = None
+    name: Text | None = None
+    group: Text | None = None
+    tags: Annotated[list[str], BeforeValidator(_as_list)] = []
+    mode: Literal["online", "offline"] | None = None
+
+
+class Config(Section):
+    model: Text
+    run_dir: Text | None = None
+    steps: PositiveInt = 200
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    data: DataConfig
+    reward: Annotated[list[RewardConfig], BeforeValidator(_as_list), Field(min_length=1)]
+    rollout: RolloutConfig = RolloutConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    optim: OptimConfig = OptimConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    actor: ActorConfig = ActorConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    wandb: WandbConfig | None = None
+
+    @field_validator("reward")
+    @classmethod
+    def _unique(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        _require_unique([reward.label for reward in rewards], "rename one function")
+        return rewards
+
+    @property
+    def eval_max_tokens(self) -> int:
+        return self.eval.max_tokens or self.rollout.max_tokens

@@ -1,0 +1,125 @@
+"""Reads a YAML config and `key=value` overrides, and says what is wrong with them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from open_rl.config import Config, Section
+from open_rl.errors import ConfigError, listing, nearest
+
+MAX_CONFIG_BYTES = 256 * 1024
+MAX_NESTING = 16
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, whose first value YAML would drop in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{key.value} is set twice", key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{path}: a config is at most {MAX_CONFIG_BYTES // 1024} KiB")
+    settings = _parse(text, str(path))
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path}: expected lines of `key: value`")
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not (key and equals):
+            raise ConfigError(f"{override!r}: an override is key=value, such as optim.lr=1e-6")
+        # Other values stay text until the key's type is known, so `run_dir=007` is not 7.
+        structured = value.startswith(("[", "{")) or value == "null"
+        settings = _with(settings, key.split("."), _parse(value, key) if structured else value)
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        problems = [_explain(problem) for problem in error.errors()]
+        raise ConfigError(f"{path}:{listing(problems)}") from None
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        depth = 0
+        for event in yaml.parse(text, _StrictLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise ConfigError(f"{origin}: nested deeper than {MAX_NESTING} levels")
+        return yaml.load(text, _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{origin}, line {line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{origin}: {error}") from None
+
+
+def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
+    """A copy of `node` with `value` at the dotted path `keys`."""
+    if not keys:
+        return value
+    key, *rest = keys
+    if isinstance(node, list):
+        if not (key.isdecimal() and int(key) < len(node)):
+            raise ConfigError(f"{parent} is a list of {len(node)}: write {parent}.0.{key}=...")
+        return [
+            _with(old, rest, value, key) if i == int(key) else old for i, old in enumerate(node)
+        ]
+    if isinstance(node, str):  # The short form of a section: `reward: math`, `train: a.jsonl`.
+        node = {"name" if parent in ("reward", "objective") else "path": node}
+    section = node if isinstance(node, dict) else {}
+    below = parent if key.isdecimal() else key
+    return {**section, key: _with(section.get(key), rest, value, below)}
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        *parents, name = (part for part in problem["loc"] if isinstance(part, str))
+        return f"{key}: unknown key; {_suggest('.'.join(parents), name)}"
+    if problem["type"] == "missing":
+        return f"{key}: this key is required"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    expected = "Expected `key: value` pairs" if problem["type"] == "model_type" else problem["msg"]
+    given = problem["input"]
+    return f"{key}: {expected}" + ("" if isinstance(given, dict | list) else f", not {given!r}")
+
+
+def _suggest(section: str, name: str) -> str:
+    keys = [key.rpartition(".") for key in config_keys()]
+    elsewhere = ["".join(key) for key in keys if key[2] == name]
+    if elsewhere:
+        return f"did you mean {' or '.join(elsewhere)}?"
+    return nearest(name, (leaf for parent, _, leaf in keys if parent == section))
+
+
+def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    """Every dotted key that a config may hold."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from config_keys(kind, f"{prefix}{name}.")

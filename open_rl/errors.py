@@ -1,0 +1,57 @@
+"""Errors that a user can act on. The command line prints them without a traceback."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class OpenRLError(Exception):
+    pass
+
+
+class ConfigError(OpenRLError):
+    pass
+
+
+class DataError(OpenRLError):
+    pass
+
+
+class ModelError(OpenRLError):
+    pass
+
+
+class RewardError(OpenRLError):
+    pass
+
+
+class RunDirError(OpenRLError):
+    pass
+
+
+class ParityError(OpenRLError):
+    """The trainer and the sampler disagree about the same weights."""
+
+
+class RolloutError(OpenRLError):
+    """No further batch will come. The trainer's own state is intact."""
+
+
+class ActorError(RolloutError):
+    """A process that samples or scores has died, hung or refused a request."""
+
+
+class NoSignalError(RolloutError):
+    """Step after step, no group had rewards that differ."""
+
+
+def listing(problems: Sequence[str], most: int = 10) -> str:
+    """The first few problems, one per line, and a count of the rest."""
+    rest = [f"... and {len(problems) - most:,} more"] if len(problems) > most else []
+    return "".join(f"\n  {line}" for line in [*problems[:most], *rest])
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A hint that names the closest choice, or all of them if none is close."""
+    choices = list(choices)
+    close = get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"

@@ -1,0 +1,138 @@
+"""Lays episodes out as rows of token trees, so that a shared prefix is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from open_rl.episode import Episode
+
+
+@dataclass
+class PackedBatch:
+    """One row of documents. Each is a tree of tokens, laid out depth first."""
+
+    input_ids: np.ndarray
+    # The document id of each token, from 1; 0 is padding.
+    attention_masks: np.ndarray
+    # i + 1 where the token is a trained token of episode i, else 0.
+    response_masks: np.ndarray
+    # A token's depth in its tree.
+    position_ids: np.ndarray
+    # The sampler's logprob of each trained token, else 0.
+    logprobs: np.ndarray
+    # Query q sees key k exactly when k <= q < subtree_ends[k].
+    subtree_ends: np.ndarray
+    # The token from which each token is predicted; -1 for a root.
+    parents: np.ndarray
+
+    @property
+    def targets(self) -> np.ndarray:
+        return np.flatnonzero(self.response_masks)
+
+    def token_counts(self, episodes: int) -> np.ndarray:
+        """How many trained tokens each episode has in this row."""
+        return np.bincount(self.response_masks, minlength=episodes + 1)[1:]
+
+
+class _Branch(NamedTuple):
+    """The tokens of one episode from `depth` on; those before are already in the row."""
+
+    depth: int
+    tokens: np.ndarray
+    owners: np.ndarray
+    logprobs: np.ndarray
+
+
+def pack_sequences(
+    episodes: Sequence[Episode], pack_length: int, *, pad: bool = False
+) -> list[PackedBatch]:
+    """Rows of at most `pack_length` tokens (exactly, with `pad`) that train each token once."""
+    sequences = [_flatten(episode, index) for index, episode in enumerate(episodes)]
+    # Sorted order is depth-first order: each sequence branches off the one before it.
+    sequences = sorted((s for s in sequences if s.owners.any()), key=lambda s: s.tokens.tobytes())
+    rows: list[list[_Branch]] = []
+    room = np.full(len(sequences) + 1, pack_length)
+    # How many tokens the sequence at hand has in common with the last one in each row.
+    common = np.zeros_like(room)
+    previous = np.empty(0, np.int32)
+    for _, tokens, owners, logprobs in sequences:
+        if len(tokens) > pack_length:
+            raise ValueError(f"an episode of {len(tokens)} tokens exceeds packs of {pack_length}")
+        candidates = slice(len(rows) + 1)  # Every row so far, and a new one.
+        common[candidates] = np.minimum(common[candidates], _common_prefix(previous, tokens))
+        # A trained token carries one episode's id, so sharing stops before the first.
+        depths = np.minimum(common[candidates], np.argmax(owners > 0))
+        row = int(np.where(len(tokens) - depths <= room[candidates], depths, -1).argmax())
+        if row == len(rows):
+            rows.append([])
+        depth = int(depths[row])
+        rows[row].append(_Branch(depth, tokens[depth:], owners[depth:], logprobs[depth:]))
+        room[row] -= len(tokens) - depth
+        common[row], previous = len(tokens), tokens
+    return [_lay_out(row, pack_length if pad else 0) for row in rows]
+
+
+def empty_pack(length: int) -> PackedBatch:
+    """A row of padding, for a rank that has no work but must join the collectives."""
+    return _lay_out([], length)
+
+
+def _flatten(episode: Episode, index: int) -> _Branch:
+    tokens = np.concatenate([episode.prompt_ids, episode.reply_ids])
+    trained = np.arange(len(episode.reply_ids))
+    if episode.tool_mask is not None:
+        trained = np.flatnonzero(episode.tool_mask)
+    owners, logprobs = np.zeros(len(tokens), np.int64), np.zeros(len(tokens), np.float32)
+    owners[len(episode.prompt_ids) + trained] = index + 1
+    logprobs[len(episode.prompt_ids) + trained] = episode.logprobs[trained]
+    return _Branch(0, tokens, owners, logprobs)
+
+
+def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    return int(np.append(a[:length] != b[:length], True).argmax())
+
+
+def _lay_out(branches: list[_Branch], min_length: int) -> PackedBatch:
+    length = max(min_length, sum(len(branch.tokens) for branch in branches))
+    input_ids, documents, owners, positions = np.zeros((4, length), np.int64)
+    logprobs = np.zeros(length, np.float32)
+    start = document = 0
+    for branch in branches:
+        span = slice(start, start + len(branch.tokens))
+        document += branch.depth == 0
+        input_ids[span], owners[span], logprobs[span] = branch[1:]
+        documents[span] = document
+        positions[span] = branch.depth + np.arange(len(branch.tokens))
+        start = span.stop
+    ends, parents = _link_trees(documents, positions)
+    return PackedBatch(input_ids, documents, owners, positions, logprobs, ends, parents)
+
+
+def document_boundaries(attention_masks: np.ndarray) -> np.ndarray:
+    """Where each document starts, and last, where the final one ends."""
+    return np.flatnonzero(np.diff(attention_masks, prepend=0, append=0))
+
+
+def _link_trees(
+    attention_masks: np.ndarray, positions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's subtree end and parent. Padding sees only itself."""
+    index = np.arange(len(positions))
+    ends, parents = index + 1, np.full_like(index, -1)
+    path = np.empty_like(index)  # The tokens from the root to the end of the latest branch.
+    for first, last in pairwise(document_boundaries(attention_masks)):
+        ends[first:last] = last
+        forks = first + 1 + np.flatnonzero(np.diff(positions[first:last]) != 1)
+        height = 0
+        for start, stop in pairwise([first, *forks, last]):
+            depth = positions[start]
+            ends[path[depth:height]] = start
+            height = depth + stop - start
+            path[depth:height] = index[start:stop]
+            parents[start] = path[depth - 1] if depth else -1
+            parents[start + 1 : stop] = index[start : stop - 1]
+    return ends, parents
