@@ -1,0 +1,77 @@
+"""Runs one reward function in worker processes, and kills a call that does not return."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from open_rl.config import RewardConfig
+from open_rl.episode import Score
+from open_rl.errors import ActorError, RewardError
+from open_rl.rewards.builtin import BUILTIN_REWARDS
+from open_rl.worker import Worker
+
+_BUILTIN_TIMEOUT = 5.0
+_FUNCTION_TIMEOUT = 300.0
+_IMPORT_TIMEOUT = 600.0
+# An async function is cancelled at its limit. One that blocks its loop is killed this much later.
+_CANCEL_GRACE = 2.0
+
+
+class RewardPool:
+    """A sync function has a process to itself for each call; async calls share one."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self.config = config
+        self.builtin = config.name in BUILTIN_REWARDS
+        self._timeout = config.timeout or (_BUILTIN_TIMEOUT if self.builtin else _FUNCTION_TIMEOUT)
+        self._slots = asyncio.Semaphore(config.workers or min(8, (os.cpu_count() or 1) // 2 or 1))
+        self._workers: set[Worker] = set()
+        self._idle: list[Worker] = []
+        self._is_async = False
+
+    async def start(self) -> None:
+        async with self._borrow() as worker:
+            self._is_async = await asyncio.wrap_future(worker.submit("is_async"))
+
+    async def score(self, arguments: dict[str, Any]) -> list[Score]:
+        if self._is_async:
+            async with self._borrow() as worker:
+                pass
+            return await self._call(worker, arguments, self._timeout + _CANCEL_GRACE)
+        async with self._borrow() as worker:
+            return await self._call(worker, arguments, self._timeout)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+
+    async def _call(self, worker: Worker, arguments: dict[str, Any], limit: float) -> list[Score]:
+        try:
+            call = asyncio.wrap_future(worker.submit("score", arguments, self._timeout))
+            return await asyncio.wait_for(call, limit)
+        except (TimeoutError, ActorError) as failure:
+            worker.stop()
+            self._workers.discard(worker)
+            hung = isinstance(failure, TimeoutError)
+            error = None if hung else str(failure)
+            return [Score(timed_out=hung, error=error) for _ in arguments["completions"]]
+
+    @asynccontextmanager
+    async def _borrow(self) -> AsyncIterator[Worker]:
+        async with self._slots:
+            self._idle = [worker for worker in self._idle if worker.alive]
+            worker = self._idle.pop() if self._idle else await self._spawn()
+            yield worker
+            self._idle.append(worker)
+
+    async def _spawn(self) -> Worker:
+        name = self.config.name
+        worker = Worker(f"{name} reward", "open_rl.rewards.function:RewardFunction", name)
+        self._workers.add(worker)
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(worker.started), _IMPORT_TIMEOUT)
+        except TimeoutError:
+            raise RewardError(f"reward: {name} took over {_IMPORT_TIMEOUT:g} s to load") from None
+        return worker

@@ -1,0 +1,114 @@
+"""An object that lives in a child process, and whose methods are called from the parent."""
+
+import asyncio
+import inspect
+import itertools
+import os
+import sys
+import threading
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from open_rl.errors import ActorError, OpenRLError
+from open_rl.processes import Child
+
+
+class Worker:
+    """Builds `target` ("module:Class") in a new process. Its async methods run concurrently."""
+
+    def __init__(
+        self,
+        name: str,
+        target: str,
+        *args: Any,
+        log: Path | None = None,
+    ) -> None:
+        self._connection, theirs = Pipe()
+        # -P keeps files in the working directory from shadowing the modules that we import.
+        command = [sys.executable, "-P", "-m", __name__, target, str(theirs.fileno())]
+        self._child = Child(command, log=log, pass_fds=[theirs.fileno()])
+        theirs.close()
+        self._death = ActorError(f"the {name} process died" + (f"; see {log}" if log else ""))
+        self._calls: dict[int, Future[Any]] | None = {}  # None once the process is gone.
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        # Sending blocks while the child is busy, so it has a thread of its own.
+        self._sender = ThreadPoolExecutor(1)
+        self.started = self.submit("__init__", *args)
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self._calls is not None
+
+    def submit(self, method: str, *args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            if self._calls is None:
+                future.set_exception(self._death)
+            else:
+                call = next(self._ids)
+                self._calls[call] = future
+                self._sender.submit(self._connection.send, (call, method, args))
+        return future
+
+    def stop(self) -> None:
+        self._child.stop()
+        self._abandon_calls()
+
+    def _receive(self) -> None:
+        try:
+            while True:
+                call, result, error = self._connection.recv()
+                with self._lock:
+                    if self._calls is None:
+                        return
+                    future = self._calls.pop(call)
+                future.set_exception(error) if error else future.set_result(result)
+        except (EOFError, OSError):
+            pass
+        finally:
+            self._abandon_calls()
+
+    def _abandon_calls(self) -> None:
+        with self._lock:
+            calls, self._calls = self._calls or {}, None
+        self._sender.shutdown(wait=False, cancel_futures=True)
+        for future in calls.values():
+            future.set_exception(self._death)
+
+
+async def _serve(target: str, connection: Connection) -> None:
+    instance = None
+
+    async def answer(call: int, method: str, args: tuple[Any, ...]) -> None:
+        nonlocal instance
+        try:
+            if method == "__init__":
+                instance, result = resolve_name(target)(*args), None
+            else:
+                result = getattr(instance, method)(*args)
+            connection.send((call, await result if inspect.isawaitable(result) else result, None))
+        except OpenRLError as error:
+            connection.send((call, None, error))
+        except Exception:
+            connection.send((call, None, RuntimeError(f"in {target}:\n{traceback.format_exc()}")))
+
+    readable = asyncio.Event()
+    asyncio.get_running_loop().add_reader(connection.fileno(), readable.set)
+    async with asyncio.TaskGroup() as calls:
+        while await readable.wait():
+            readable.clear()
+            while connection.poll():
+                calls.create_task(answer(*connection.recv()))
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[2]), False)
+    asyncio.run(_serve(sys.argv[1], Connection(int(sys.argv[2]))))
