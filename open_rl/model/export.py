@@ -1,0 +1,43 @@
+"""Writes a checkpoint as a Hugging Face folder."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from olmo_core.distributed.checkpoint import load_keys
+
+from open_rl.model.source import DESCRIPTION_FILES
+from open_rl.model.weights import hf_name
+
+
+def copy_description(source: Path, target: Path) -> None:
+    """Copies config and tokenizer as they are, so that whatever read the original reads these."""
+    for file in (file for pattern in DESCRIPTION_FILES for file in source.glob(pattern)):
+        if file.is_file():
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str) -> None:
+    """`out` appears, or replaces an earlier export, only once it is whole."""
+    settings = json.loads((description / "config.json").read_bytes())
+    for key in ("torch_dtype", "dtype"):  # Its name before and since transformers 4.56.
+        settings[key] = dtype
+    (saved,) = load_keys(checkpoint / "model_and_optim", ["model"])
+    weights = {
+        hf_name(name, settings["model_type"]): saved.pop(name).to(getattr(torch, dtype))
+        for name in list(saved)
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
+        new = Path(scratch, "new")
+        copy_description(description, new)
+        (new / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        save_torch_state_dict(weights, new)
+        if out.exists():
+            out.rename(Path(scratch, "old"))
+        new.rename(out)

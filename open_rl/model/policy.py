@@ -1,0 +1,119 @@
+"""An OLMo-core transformer, shaped after a Hugging Face config, that scores packs."""
+
+from typing import Any
+
+import torch
+from olmo_core.nn.attention import AttentionBackendName, AttentionConfig
+from olmo_core.nn.feed_forward import FeedForwardConfig
+from olmo_core.nn.layer_norm import LayerNormConfig, LayerNormType
+from olmo_core.nn.lm_head import LMHeadConfig
+from olmo_core.nn.rope import RoPEConfig, compute_inv_freqs
+from olmo_core.nn.transformer import Transformer, TransformerBlockConfig, TransformerBlockType
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from open_rl.model.attention import FlexKernel, Layout, SdpaKernel, TreeAttention, to_device
+from open_rl.model.head import TargetHead
+from open_rl.model.source import ModelSource
+from open_rl.packing import PackedBatch
+
+
+class Policy(Transformer):
+    """Built on the meta device. Shard it if need be, then call `load_hf_weights`."""
+
+    def __init__(self, source: ModelSource, compute_dtype: torch.dtype = torch.float32) -> None:
+        config = source.config
+        olmo = config.model_type.startswith("olmo")
+        # The two differ in where they round to bfloat16.
+        norm_type = LayerNormType.rms if olmo else LayerNormType.qwen_rms
+        norm = LayerNormConfig(name=norm_type, eps=config.rms_norm_eps, bias=False)
+        shape = {"d_model": config.hidden_size, "vocab_size": config.vocab_size}
+        super().__init__(
+            **shape,
+            n_layers=config.num_hidden_layers,
+            block=TransformerBlockConfig(
+                name=TransformerBlockType.reordered_norm if olmo else TransformerBlockType.default,
+                sequence_mixer=AttentionConfig(n_heads=1),  # Replaced below, as is the head.
+                feed_forward=FeedForwardConfig(
+                    hidden_size=config.intermediate_size, bias=getattr(config, "mlp_bias", False)
+                ),
+                layer_norm=norm,
+            ),
+            lm_head=LMHeadConfig(),
+            init_device="meta",
+        )
+        for index, block in enumerate(self.blocks.values()):
+            block.attention = _build_attention(source, index, norm)
+        self.lm_head = TargetHead(**shape, layer_norm=norm, bias=False, init_device="meta")
+        # A tied head borrows the embeddings on each call, so there is no second name to untie.
+        self.tie_word_embeddings = config.tie_word_embeddings
+        if self.tie_word_embeddings:
+            del self.lm_head.w_out
+        self.source, self.compute_dtype = source, compute_dtype
+        self._kernel: type[SdpaKernel | FlexKernel] = SdpaKernel
+        self._frequencies = {
+            kind: _rope_frequencies(source, kind) for kind in set(source.layer_types)
+        }
+
+    def apply_compile(self) -> None:
+        """Compiles the blocks around FlexAttention. Packs must be padded to one length."""
+        self._kernel = FlexKernel
+        for block in self.blocks.values():
+            block.compile(dynamic=False)
+        self.lm_head.fuse_kernels()
+
+    def forward(  # type: ignore[override]
+        self, pack: PackedBatch, temperature: float = 1.0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logprob of each of `pack.targets`, and the entropy of its distribution."""
+        device, targets = self.device, pack.targets
+        layouts = {kind: self._lay_out(pack, kind) for kind in self._frequencies}
+        mixed = self.compute_dtype == torch.bfloat16
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+            hidden = self.embeddings(to_device(pack.input_ids[None], device)).to(self.compute_dtype)
+            for block, kind in zip(self.blocks.values(), self.source.layer_types, strict=True):
+                hidden = block(hidden, layout=layouts[kind])
+        return self.lm_head(
+            hidden[0].index_select(0, to_device(pack.parents[targets], device)),
+            to_device(pack.input_ids[targets], device),
+            temperature,
+            self.embeddings.weight if self.tie_word_embeddings else None,
+        )
+
+    def _lay_out(self, pack: PackedBatch, layer_type: str) -> Layout:
+        frequencies, scale = self._frequencies[layer_type]
+        positions = to_device(pack.position_ids, self.device)
+        angles = (positions[:, None] * to_device(frequencies, self.device)).repeat(1, 2)
+        kernel = self._kernel(pack, self.source.window(layer_type), self.device)
+        return Layout(kernel, angles.sin() * scale, angles.cos() * scale)
+
+
+def _build_attention(source: ModelSource, layer: int, norm: LayerNormConfig) -> TreeAttention:
+    config, kind = source.config, source.config.model_type
+    uses_rope = kind != "smollm3" or config.no_rope_layers[layer]  # 1 there means RoPE.
+    attention = TreeAttention(
+        d_model=config.hidden_size,
+        n_heads=config.num_attention_heads,
+        n_kv_heads=config.num_key_value_heads,
+        head_dim=source.head_dim,
+        bias=kind == "qwen2" or config.attention_bias,
+        rope=RoPEConfig() if uses_rope else None,
+        qk_norm=norm if kind in ("olmo2", "olmo3", "qwen3") else None,
+        use_head_qk_norm=kind == "qwen3",
+        backend=AttentionBackendName.torch,
+        init_device="meta",
+    )
+    if kind == "qwen2":
+        attention.w_out.register_parameter("bias", None)
+    return attention
+
+
+def _rope_frequencies(source: ModelSource, layer_type: str) -> tuple[Any, float]:
+    """Scaled frequencies come from transformers, which defines what a config's keys mean."""
+    rope, cpu = source.rope(layer_type), torch.device("cpu")
+    if rope["rope_type"] == "default":
+        return compute_inv_freqs(rope["rope_theta"], source.head_dim, cpu).numpy(), 1.0
+    per_type = layer_type if layer_type in source.config.rope_parameters else None
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](
+        source.config, cpu, layer_type=per_type
+    )
+    return frequencies.numpy(), scale

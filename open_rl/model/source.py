@@ -1,0 +1,118 @@
+"""All of a Hugging Face model but its weights: config, tokenizer and stop tokens."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer
+
+from open_rl.errors import ModelError
+
+ARCHITECTURES = ("olmo2", "olmo3", "qwen2", "qwen3", "llama", "smollm3")
+# The others change with the length of the input, so a token's logprob is not well defined.
+_STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+# The files that describe a model. An export carries them along.
+DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path
+    config: Any
+    tokenizer: Any
+    stop_ids: tuple[int, ...]
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """From a folder or a Hub name. Refuses a model that would not be computed exactly."""
+        folder = Path(name).expanduser()
+        try:
+            if folder.is_dir():
+                name = str(folder)
+            else:
+                folder = Path(snapshot_download(name, allow_patterns=list(DESCRIPTION_FILES)))
+        except Exception as error:  # From three HTTP and validation libraries.
+            raise ModelError(f"model: {name} is not a folder, and the Hub says: {error}") from None
+        try:
+            settings = json.loads((folder / "config.json").read_bytes())
+            _refuse_unknown_architecture(name, settings)
+            config = AutoConfig.from_pretrained(folder)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            generation = folder / "generation_config.json"
+            defaults = json.loads(generation.read_bytes()) if generation.exists() else {}
+        except (OSError, ValueError) as error:
+            raise ModelError(f"model: {name} is not a Hugging Face model: {error}") from None
+        declared = (
+            tokenizer.eos_token_id,
+            settings.get("eos_token_id"),
+            defaults.get("eos_token_id"),
+        )
+        stop_ids = {i for ids in declared for i in (ids if isinstance(ids, list) else [ids])}
+        source = cls(name, folder, config, tokenizer, tuple(sorted(stop_ids - {None})))
+        source._refuse_unsupported_options()
+        return source
+
+    @property
+    def head_dim(self) -> int:
+        default = self.config.hidden_size // self.config.num_attention_heads
+        return getattr(self.config, "head_dim", None) or default
+
+    @property
+    def layer_types(self) -> list[str]:
+        default = ["full_attention"] * self.config.num_hidden_layers
+        return getattr(self.config, "layer_types", None) or default
+
+    def window(self, layer_type: str) -> int | None:
+        return self.config.sliding_window if layer_type == "sliding_attention" else None
+
+    def rope(self, layer_type: str) -> dict[str, Any]:
+        """OLMo 3 has RoPE settings for each type of layer; the others, one set for all."""
+        return self.config.rope_parameters.get(layer_type, self.config.rope_parameters)
+
+    @property
+    def context_length(self) -> int:
+        rope = self.rope("full_attention")
+        stretched = 0
+        if rope["rope_type"] == "yarn":  # Qwen's YaRN configs leave the old length in place.
+            stretched = int((rope.get("factor") or 1) * rope["original_max_position_embeddings"])
+        return max(self.config.max_position_embeddings, stretched)
+
+    def _refuse_unsupported_options(self) -> None:
+        unsupported = []
+        if self.config.hidden_act != "silu":
+            unsupported.append(f"hidden_act {self.config.hidden_act}")
+        for rope in map(self.rope, set(self.layer_types)):
+            if rope["rope_type"] not in _STATIC_ROPE_TYPES:
+                unsupported.append(f"{rope['rope_type']} RoPE scaling")
+            if rope.get("partial_rotary_factor", 1) != 1:
+                unsupported.append("partial_rotary_factor")
+        if unsupported:
+            raise ModelError(f"model: {self.name} uses {unsupported[0]}, which is not supported")
+        if not self.tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise ModelError(f"model: {self.name} has no tokenizer files")
+
+
+def _refuse_unknown_architecture(name: str, settings: dict[str, Any]) -> None:
+    kind = settings.get("model_type")
+    (architecture, *_) = settings.get("architectures") or [f"{kind}ForCausalLM"]
+    if kind not in ARCHITECTURES or architecture.lower() != f"{kind}forcausallm":
+        raise ModelError(
+            f"model: {name} is a {architecture} (model_type {kind}), which is not supported. "
+            f"Supported are causal language models of type {', '.join(ARCHITECTURES)}"
+        )
+    if settings.get("quantization_config"):
+        raise ModelError(f"model: {name} is quantised; train its full-precision original")

@@ -1,0 +1,83 @@
+"""Moves weights between a Policy and their Hugging Face names. No tensor changes shape."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import torch
+from olmo_core.distributed.utils import get_full_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from open_rl.errors import ModelError, listing
+from open_rl.model.hf_model import load_hf_model
+from open_rl.model.policy import Policy
+
+_MODULES = {
+    "embeddings": "model.embed_tokens",
+    "lm_head.norm": "model.norm",
+    "lm_head.w_out": "lm_head",
+    "attention.w_q": "self_attn.q_proj",
+    "attention.w_k": "self_attn.k_proj",
+    "attention.w_v": "self_attn.v_proj",
+    "attention.w_out": "self_attn.o_proj",
+    "attention.q_norm": "self_attn.q_norm",
+    "attention.k_norm": "self_attn.k_norm",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "attention_norm": "input_layernorm",
+    "feed_forward_norm": "post_attention_layernorm",
+}
+# OLMo normalises what a sublayer returns, not what it takes.
+_OLMO_MODULES = _MODULES | {
+    "attention_norm": "post_attention_layernorm",
+    "feed_forward_norm": "post_feedforward_layernorm",
+}
+_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)")
+
+
+def hf_name(name: str, model_type: str) -> str:
+    ((layer, module, kind),) = _NAME.findall(name)
+    modules = _OLMO_MODULES if model_type.startswith("olmo") else _MODULES
+    return (f"model.layers.{layer}." if layer else "") + f"{modules[module]}.{kind}"
+
+
+def hf_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each whole weight in turn. On a sharded policy, every rank must consume them all."""
+    for name, weight in _by_hf_name(policy).items():
+        yield name, get_full_tensor(weight.to(dtype))
+
+
+@torch.no_grad()
+def load_hf_weights(policy: Policy, device: torch.device) -> None:
+    """Gives the policy its source's weights, having checked that each one converts back."""
+    original = dict(load_hf_model(policy.source).named_parameters())
+    policy.to_empty(device=device)
+    ours = _by_hf_name(policy)
+    _require_same_shapes(policy.source.name, ours, original)
+    for name, weight in ours.items():
+        value = original[name].detach()
+        if isinstance(weight, DTensor):
+            value = distribute_tensor(
+                value, weight.device_mesh, weight.placements, src_data_rank=None
+            )
+        weight.copy_(value)
+
+
+def _by_hf_name(policy: Policy) -> dict[str, torch.Tensor]:
+    model_type = policy.source.config.model_type
+    return {hf_name(name, model_type): weight for name, weight in policy.state_dict().items()}
+
+
+def _require_same_shapes(
+    model: str, ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.Tensor]
+) -> None:
+    def shape(weights: Mapping[str, torch.Tensor], name: str) -> object:
+        return tuple(weights[name].shape) if name in weights else "absent"
+
+    problems = [
+        f"{name} is {shape(theirs, name)} in transformers and {shape(ours, name)} here"
+        for name in sorted(ours.keys() | theirs.keys())
+        if shape(ours, name) != shape(theirs, name)
+    ]
+    if problems:
+        raise ModelError(f"model: {model} would not convert back for export:{listing(problems)}")
