@@ -1,0 +1,5 @@
+import sys
+
+from open_rl.cli import main
+
+sys.exit(main())

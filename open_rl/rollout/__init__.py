@@ -1,0 +1,1 @@
+"""Samplers, and the process that turns tasks into scored groups."""

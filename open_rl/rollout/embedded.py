@@ -1,0 +1,155 @@
+"""A small sampler on transformers, with continuous batching, for machines without vLLM."""
+
+import asyncio
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from open_rl.episode import Episode
+from open_rl.model.hf_model import load_hf_model
+from open_rl.model.source import ModelSource
+from open_rl.rollout import grouped_attention
+from open_rl.rollout.grouped_attention import GroupCache
+from open_rl.rollout.sampler import Sampling
+
+
+@dataclass
+class _Request:
+    done: asyncio.Future[int]  # The version that sampled its last token.
+    random: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+@dataclass
+class _Group:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    requests: list[_Request]
+    cache: GroupCache
+
+
+class EmbeddedSampler:
+    """Requests that arrive together with the same prompt share one prefill and its cache."""
+
+    def __init__(
+        self, source: ModelSource, device: str = "cpu", precision: str = "float32"
+    ) -> None:
+        self.version = 0
+        options = {"dtype": precision, "attn_implementation": grouped_attention.NAME}
+        self._model = load_hf_model(source, **options).to(device).requires_grad_(False)
+        # One thread runs the model, so an update falls between two tokens.
+        self._thread = ThreadPoolExecutor(1)
+        self._loaded_version = 0
+        self._waiting: dict[tuple[tuple[int, ...], Sampling], list[_Request]] = defaultdict(list)
+        self._decoding: asyncio.Task[None] | None = None
+
+    async def generate(self, prompt_ids: np.ndarray, sampling: Sampling, seed: int) -> Episode:
+        request = _Request(asyncio.get_running_loop().create_future(), np.random.default_rng(seed))
+        self._waiting[tuple(prompt_ids.tolist()), sampling].append(request)
+        if self._decoding is None or self._decoding.done():
+            self._decoding = asyncio.create_task(self._decode())
+        versions = (self.version, await request.done)
+        tokens, logprobs = np.array(request.tokens), np.array(request.logprobs)
+        return Episode(prompt_ids, tokens, logprobs, policy_versions=versions)
+
+    async def update_weights(self, transfer: dict[str, Any], version: int) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._load, transfer["path"], version))
+        self.version = version
+
+    def _load(self, path: str, version: int) -> None:
+        with safe_open(path, "pt") as file:
+            for name, parameter in self._model.named_parameters():
+                parameter.copy_(file.get_tensor(name))
+        self._loaded_version = version
+
+    async def _decode(self) -> None:
+        groups: list[_Group] = []
+        while groups or self._waiting:
+            for (prompt, sampling), requests in self._waiting.items():
+                cache = GroupCache(len(prompt), len(requests), sampling.max_tokens)
+                groups.append(_Group(prompt, sampling, requests, cache))
+            self._waiting.clear()
+            try:
+                finished, version = await asyncio.wrap_future(
+                    self._thread.submit(self._step, groups)
+                )
+            except Exception as error:
+                for request in (request for group in groups for request in group.requests):
+                    request.done.set_exception(error)
+                groups = []
+                continue
+            for request in finished:
+                request.done.set_result(version)
+            groups = [group for group in groups if group.requests]
+
+    @torch.inference_mode()
+    def _step(self, groups: list[_Group]) -> tuple[list[_Request], int]:
+        """Samples one token for every request, and returns those that it finishes."""
+        tokens: list[int] = []
+        positions, wanted, counts = [], [], []
+        for group in groups:
+            tokens += (
+                [r.tokens[-1] for r in group.requests] if group.cache.sampled else group.prompt
+            )
+            positions += group.cache.positions
+            counts.append(len(group.requests) if group.cache.sampled else 1)
+            wanted += range(len(tokens) - counts[-1], len(tokens))
+        device = self._model.device
+        logits = self._model(
+            torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(wanted, device=device),
+            use_cache=False,
+            caches=[group.cache for group in groups],
+        ).logits[0]
+        finished = []
+        for group, rows in zip(groups, logits.split(counts), strict=True):
+            finished += _advance(group, rows.float().expand(len(group.requests), -1))
+        return finished, self._loaded_version
+
+
+def _advance(group: _Group, logits: torch.Tensor) -> list[_Request]:
+    sampling, requests = group.sampling, group.requests
+    draws = logits.new_tensor(
+        [request.random.random() for request in requests], dtype=torch.float64
+    )
+    tokens, logprobs = choose_tokens(logits, sampling, draws)
+    group.cache.sampled += 1
+    going, finished = [], []
+    for row, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
+        requests[row].tokens.append(token)
+        requests[row].logprobs.append(logprob)
+        if token in sampling.stop_ids or group.cache.sampled == sampling.max_tokens:
+            finished.append(requests[row])
+        else:
+            going.append(row)
+    if finished and going:
+        group.cache.keep(going)
+    group.requests = [requests[row] for row in going]
+    return finished
+
+
+def choose_tokens(
+    logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A token for each row, by one uniform draw, and its logprob in what it was drawn from."""
+    logits = logits / (sampling.temperature or 1.0)
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        tail = probs.cumsum(-1) - probs >= sampling.top_p
+        logits = logits.masked_fill(tail.scatter(1, order, tail), -torch.inf)
+    logprobs = logits.log_softmax(-1)
+    if sampling.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

@@ -1,0 +1,90 @@
+"""The embedded sampler's KV cache: one copy of a prompt, shared by all its replies."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from transformers import AttentionInterface
+
+NAME = "open_rl_grouped"
+
+
+class GroupCache:
+    """One group's keys and values. A first pass takes the prompt; later ones, a token a reply."""
+
+    def __init__(self, prompt_length: int, replies: int, max_tokens: int) -> None:
+        self.prompt_length, self.replies, self._max_tokens = prompt_length, replies, max_tokens
+        self.sampled = 0
+        self._prompt: dict[int, torch.Tensor] = {}  # By layer: [2, head, position, dim].
+        self._reply: dict[int, torch.Tensor] = {}  # By layer: [2, head, reply, position, dim].
+
+    @property
+    def positions(self) -> list[int]:
+        """Of the tokens that the next forward pass takes."""
+        if not self.sampled:
+            return list(range(self.prompt_length))
+        return [self.prompt_length + self.sampled - 1] * self.replies
+
+    def keep(self, rows: list[int]) -> None:
+        """Forgets every reply but those at `rows`."""
+        for layer, cache in self._reply.items():
+            cache[:, :, : len(rows), : self.sampled] = cache[:, :, rows, : self.sampled]
+            self._reply[layer] = cache[:, :, : len(rows)]
+        self.replies = len(rows)
+
+    def attend(
+        self, layer: int, q: torch.Tensor, kv: torch.Tensor, window: int | None
+    ) -> torch.Tensor:
+        """From scaled queries [head, token, dim] to outputs [token, head, dim]."""
+        if not self.sampled:
+            return self._prefill(layer, q, kv, window)
+        _, heads, replies, dim = kv.shape
+        self._reply[layer][:, :, :, self.sampled - 1] = kv
+        first = max(0, self.prompt_length + self.sampled - window) if window else 0
+        prompt = self._prompt[layer][:, :, first:]
+        reply = self._reply[layer][:, :, :, max(0, first - self.prompt_length) : self.sampled]
+        q = q.view(heads, -1, replies, dim).transpose(1, 2).contiguous()
+        on_prompt = (q.flatten(1, 2) @ prompt[0].mT).view(*q.shape[:3], prompt.shape[2])
+        weights = torch.cat([on_prompt, q @ reply[0].mT], dim=-1).softmax(-1)
+        on_prompt, on_reply = weights.split([prompt.shape[2], reply.shape[3]], dim=-1)
+        output = (on_prompt.flatten(1, 2) @ prompt[1]).view_as(q) + on_reply @ reply[1]
+        return output.transpose(0, 1).flatten(1, 2)
+
+    def _prefill(
+        self, layer: int, q: torch.Tensor, kv: torch.Tensor, window: int | None
+    ) -> torch.Tensor:
+        _, heads, length, dim = kv.shape
+        self._prompt[layer] = kv.contiguous()
+        self._reply[layer] = kv.new_empty(2, heads, self.replies, self._max_tokens, dim)
+        mask = None
+        if window and window < length:
+            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+        output = F.scaled_dot_product_attention(
+            q[None], kv[:1], kv[1:], mask, is_causal=mask is None, scale=1.0, enable_gqa=True
+        )
+        return output[0].transpose(0, 1)
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    scaling: float,
+    caches: list[GroupCache],
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """The tokens of all groups pass through the model as one row, and part only here."""
+    sizes = [cache.replies if cache.sampled else cache.prompt_length for cache in caches]
+    queries, pairs = (query[0] * scaling).split(sizes, 1), torch.cat([key, value]).split(sizes, 2)
+    outputs = [
+        cache.attend(module.layer_idx, q, kv, sliding_window)
+        for cache, q, kv in zip(caches, queries, pairs, strict=True)
+    ]
+    return torch.cat(outputs)[None], None
+
+
+AttentionInterface.register(NAME, _attend)

@@ -1,0 +1,64 @@
+"""Saves rollouts: a JSONL file for each step and each evaluation, with a line for each sample."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from open_rl.episode import Group
+from open_rl.rollout.stream import StepGroups
+from open_rl.run_dir import write_whole
+
+
+def save_step(
+    folder: Path, groups: StepGroups, advantages: Mapping[int, list[float | None]]
+) -> None:
+    step, records = groups.cursor.step, []
+    for draw, group in sorted((groups.kept | groups.dropped).items()):
+        for sample, record in enumerate(_records(step, draw, group)):
+            status = "trained" if draw in groups.kept else "equal_rewards"
+            record["status"] = "abstained" if record["reward"] is None else status
+            record["advantage"] = advantages[draw][sample] if draw in groups.kept else None
+            records.append(record)
+    _write(folder, step, records)
+
+
+def save_evaluation(folder: Path, name: str, step: int, groups: Sequence[Group]) -> None:
+    records = [record for i, group in enumerate(groups) for record in _records(step, i, group)]
+    _write(folder / "eval" / name, step, records)
+
+
+def discard_from(folder: Path, first_step: int) -> None:
+    """Removes the files of steps that a resumed run will do again."""
+    for file in folder.rglob("step_*.jsonl"):
+        step = file.stem.removeprefix("step_")
+        if step.isdecimal() and int(step) >= first_step:
+            file.unlink()
+
+
+def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
+    for sample, episode in enumerate(group.episodes):
+        # The prompt can be far longer than the replies, so only a group's first line has it.
+        prompt = {"prompt": group.task.prompt, "prompt_ids": episode.prompt_ids.tolist()}
+        yield {
+            "step": step,
+            "group": number,
+            "sample": sample,
+            "origin": group.task.origin,
+            "completion": episode.completion,
+            "reward": episode.score.reward,
+            "rewards": episode.score.parts,
+            "timed_out": episode.score.timed_out,
+            "error": episode.score.error,
+            "extra": episode.score.extra,
+            "truncated": episode.truncated,
+            "policy_versions": episode.policy_versions,
+            **(prompt if sample == 0 else {}),
+            "reply_ids": episode.reply_ids.tolist(),
+            "logprobs": episode.logprobs.astype(float).round(7).tolist(),
+        }
+
+
+def _write(folder: Path, step: int, records: list[dict[str, Any]]) -> None:
+    lines = (json.dumps(record, separators=(",", ":"), default=str) + "\n" for record in records)
+    write_whole(folder / f"step_{step:06d}.jsonl", "".join(lines))

@@ -1,0 +1,157 @@
+"""The rollout process: it samples, scores, saves and packs, away from the trainer's Python."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from open_rl.advantages import group_advantages
+from open_rl.batch import RankBatch, rank_batches
+from open_rl.errors import ActorError, NoSignalError
+from open_rl.plan import Plan
+from open_rl.rollout import records
+from open_rl.rollout.metrics import eval_metrics, step_metrics
+from open_rl.rollout.player import CacheBudget, Player
+from open_rl.rollout.sampler import Sampler, Sampling
+from open_rl.rollout.stream import Cursor, RolloutStream, StepGroups
+from open_rl.rollout.vllm_sampler import VLLMSampler
+from open_rl.sizing import Sizing
+
+
+@dataclass
+class Step:
+    batches: list[RankBatch]
+    metrics: dict[str, float]
+    cursor: Cursor
+    reward_error: str | None
+
+
+class RolloutService:
+    def __init__(self, plan: Plan, sizing: Sizing, socket: Path, saved: Path | None) -> None:
+        self._plan, self._config, self._sizing, self._saved = plan, plan.config, sizing, saved
+        self._scorer = plan.scorer()
+        self._budget = CacheBudget(sizing.kv_cache_tokens, sizing.max_requests)
+        self._stream: RolloutStream | None = None
+        self._empty_steps = 0
+        self._sampler: Sampler
+        if sizing.backend == "vllm":
+            self._sampler = VLLMSampler(socket, self._config.actor.timeout)
+        else:
+            from open_rl.rollout.embedded import EmbeddedSampler
+
+            self._sampler = EmbeddedSampler(
+                plan.model, sizing.trainer.device, sizing.trainer.precision
+            )
+
+    async def connect(self) -> None:
+        await self._scorer.__aenter__()  # Its workers end with this process.
+        if isinstance(self._sampler, VLLMSampler):
+            await self._sampler.connect()
+
+    async def update_weights(self, transfer: dict[str, Any], version: int) -> None:
+        await self._sampler.update_weights(transfer, version)
+        if self._stream:
+            self._stream.wake()
+
+    async def next_step(self, cursor: Cursor, ranks: int) -> Step:
+        """The step after `cursor`. The first call starts the stream there."""
+        config, trainer = self._config, self._sizing.trainer
+        if self._stream is None:
+            rollout = config.rollout
+            sampling = Sampling(rollout.max_tokens, self._plan.model.stop_ids, rollout.temperature)
+            self._stream = RolloutStream(
+                self._player(sampling, rollout.samples_per_prompt),
+                self._plan.train,
+                rollout,
+                seed=config.seed,
+                last_step=config.steps,
+                cursor=cursor,
+            )
+        groups = await self._stream.next_step()
+        advantages = {
+            draw: group_advantages(group.rewards, config.objective.advantages)
+            for draw, group in groups.kept.items()
+        }
+        if self._saved:
+            await asyncio.to_thread(records.save_step, self._saved, groups, advantages)
+        everything = [*groups.kept.values(), *groups.dropped.values()]
+        errors = (episode.score.error for group in everything for episode in group.episodes)
+        metrics, error = step_metrics(groups), next(filter(None, errors), None)
+        self._require_signal(groups, metrics, error)
+
+        pack = partial(
+            rank_batches, pack_length=trainer.pack_length, ranks=ranks, pad=trainer.compile
+        )
+        judged = [
+            (episode, advantage)
+            for draw, group in groups.kept.items()
+            for episode, advantage in zip(group.episodes, advantages[draw], strict=True)
+            if advantage is not None
+        ]
+        if judged:
+            batches = pack([episode for episode, _ in judged], [value for _, value in judged])
+        else:
+            # A broken sampler earns equal rewards, so an empty step must still measure parity.
+            # With no tokens counted, these episodes carry no weight.
+            probe = everything[0].episodes
+            batches = pack(probe, [0.0] * len(probe))
+            for batch in batches:
+                batch["token_counts"][:] = 0
+        return Step(batches, metrics, groups.cursor, error)
+
+    async def evaluate(self) -> dict[str, float]:
+        """Metrics of every eval set, under the weights that the sampler has now."""
+        config, version = self._config.eval, self._sampler.version
+        temperature = config.temperature
+        if temperature is None:
+            temperature = (
+                0.0 if config.samples_per_prompt == 1 else self._config.rollout.temperature
+            )
+        sampling = Sampling(
+            self._config.eval_max_tokens,
+            self._plan.model.stop_ids,
+            temperature,
+            config.top_p,
+            config.top_k,
+        )
+        player, seed = self._player(sampling, config.samples_per_prompt), self._config.seed
+        jobs = {
+            name: [await player.start(task, (seed, 1, row)) for row, task in enumerate(tasks)]
+            for name, tasks in self._plan.eval.items()
+        }
+        metrics = {}
+        for name in jobs:
+            groups = await asyncio.gather(*jobs[name])
+            used = {v for group in groups for e in group.episodes for v in e.policy_versions}
+            if used != {version}:
+                raise ActorError(f"the evaluation of step {version} met versions {sorted(used)}")
+            if self._saved:
+                await asyncio.to_thread(records.save_evaluation, self._saved, name, version, groups)
+            results = eval_metrics(groups, config.pass_reward)
+            metrics |= {f"eval/{name}/{key}": value for key, value in results.items()}
+        return metrics
+
+    def _player(self, sampling: Sampling, samples: int) -> Player:
+        decode = partial(self._plan.model.tokenizer.decode, skip_special_tokens=True)
+        return Player(self._sampler, self._budget, self._scorer, decode, sampling, samples)
+
+    def _require_signal(
+        self, groups: StepGroups, metrics: dict[str, float], error: str | None
+    ) -> None:
+        self._empty_steps = 0 if groups.kept else self._empty_steps + 1
+        if self._empty_steps < self._config.rollout.max_empty_steps:
+            return
+        if "reward/mean" in metrics:
+            cause = (
+                f"the mean reward is {metrics['reward/mean']:.3g} and "
+                f"{metrics['reply/truncated_fraction']:.0%} of replies reach rollout.max_tokens. "
+                "The problems are all too hard or all solved, or the reward misreads the replies"
+            )
+        else:
+            cause = f"every reward abstained ({metrics['reward/timeouts']} timed out)"
+        raise NoSignalError(
+            f"for {self._empty_steps} steps (rollout.max_empty_steps), no group had rewards that "
+            f"differ, so there is nothing to learn from. In the last, {cause}."
+            + (f" One reward error was: {error}" if error else "")
+        )

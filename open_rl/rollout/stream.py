@@ -1,0 +1,163 @@
+"""Keeps the sampler working ahead of the trainer, within a bound on staleness."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+import numpy as np
+
+from open_rl.advantages import rewards_differ
+from open_rl.config import RolloutConfig
+from open_rl.episode import Group, Task
+from open_rl.errors import RolloutError
+from open_rl.rollout.player import Player
+
+
+@dataclass
+class Cursor:
+    """Where the stream stands after `step`. Draws count prompts taken from the shuffled data."""
+
+    step: int = 0
+    next_draw: int = 0
+    # Drawn, but neither trained nor dropped. A resumed run samples these first.
+    pending: list[int] = field(default_factory=list)
+
+
+@dataclass
+class StepGroups:
+    """The groups of one step, by draw."""
+
+    kept: dict[int, Group]
+    dropped: dict[int, Group]
+    cursor: Cursor
+
+
+class RolloutStream:
+    """Step `t` trains on weights of version `t - 1`, so a group begun at `v` is `t - 1 - v` stale.
+
+    No group is thrown away for its age, which would select against long replies. The stream
+    starts only what can be trained in time, and a step waits for a group that cannot wait.
+    """
+
+    def __init__(
+        self,
+        player: Player,
+        tasks: Sequence[Task],
+        config: RolloutConfig,
+        *,
+        seed: int,
+        last_step: int,
+        cursor: Cursor,
+    ) -> None:
+        self._player, self._tasks, self._config = player, tasks, config
+        self._seed, self._last_step = seed, last_step
+        self._step, self._next_draw, self._redo = (
+            cursor.step,
+            cursor.next_draw,
+            deque(cursor.pending),
+        )
+        self._begun_at: dict[int, int] = {}  # The version of each draw in flight or kept.
+        self._jobs: set[asyncio.Task[Group]] = set()
+        self._kept: dict[int, Group] = {}
+        self._dropped: dict[int, Group] = {}
+        self._failure: BaseException | None = None
+        self._changed = asyncio.Event()
+        self._feeder = asyncio.create_task(self._feed())
+        self._feeder.add_done_callback(self._note_failure)
+
+    def wake(self) -> None:
+        """Call after the sampler's version has changed."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def next_step(self) -> StepGroups:
+        if self._player.sampler.version != self._step:
+            raise RolloutError(
+                f"step {self._step + 1} was asked for while the sampler has the weights of step "
+                f"{self._player.sampler.version}; publish them after every step"
+            )
+        await self._until(lambda: self._failure is not None or self._step_is_ready())
+        if self._failure:
+            raise self._failure
+        kept = {draw: self._kept.pop(draw) for draw in self._oldest_kept()}
+        for draw in kept:
+            del self._begun_at[draw]
+        dropped, self._dropped = dict(sorted(self._dropped.items())), {}
+        self._step += 1
+        self.wake()
+        pending = sorted([*self._begun_at, *self._redo])
+        return StepGroups(kept, dropped, Cursor(self._step, self._next_draw, pending))
+
+    async def _feed(self) -> None:
+        while True:
+            await self._until(self._has_room)
+            draw = self._redo[0] if self._redo else self._next_draw
+            epoch, index = divmod(draw, len(self._tasks))
+            task = self._tasks[_shuffled(len(self._tasks), self._seed, epoch)[index]]
+            job = await self._player.start(task, (self._seed, 0, draw))
+            if self._redo:
+                self._redo.popleft()
+            else:
+                self._next_draw += 1
+            self._begun_at[draw] = self._player.sampler.version
+            self._jobs.add(job)
+            job.add_done_callback(partial(self._collect, draw))
+
+    def _collect(self, draw: int, job: asyncio.Task[Group]) -> None:
+        self._jobs.remove(job)
+        if job.cancelled() or job.exception():
+            self._note_failure(job)
+            return
+        group = job.result()
+        judged = any(reward is not None for reward in group.rewards)
+        if rewards_differ(group.rewards) or (judged and not self._config.drop_equal_rewards):
+            self._kept[draw] = group
+        else:
+            self._dropped[draw] = group
+            del self._begun_at[draw]
+        self.wake()
+
+    def _note_failure(self, job: asyncio.Task[Group] | asyncio.Task[None]) -> None:
+        if not job.cancelled():
+            self._failure = self._failure or job.exception()
+            self.wake()
+
+    def _unreplaced(self) -> int:
+        """Dropped groups beyond the refill bound. Each takes up a place in the step."""
+        return max(0, len(self._dropped) - self._config.refill * self._config.prompts_per_step)
+
+    def _has_room(self) -> bool:
+        horizon = min(
+            self._player.sampler.version + 1 + self._config.max_staleness, self._last_step
+        )
+        places = (horizon - self._step) * self._config.prompts_per_step
+        # While a whole step waits for the trainer, sampling further would only add staleness.
+        wanted = not (self._failure or self._step_is_ready())
+        return wanted and len(self._begun_at) + self._unreplaced() < places
+
+    def _oldest_kept(self) -> list[int]:
+        by_age = sorted(self._kept, key=lambda draw: (self._begun_at[draw], draw))
+        return by_age[: self._config.prompts_per_step]
+
+    def _step_is_ready(self) -> bool:
+        """Whether the step is full, and every group that it leaves can still be trained in time."""
+        size = self._config.prompts_per_step
+        if len(self._kept) + self._unreplaced() < size:
+            return False
+        taken = set(self._oldest_kept())
+        left = sorted(version for draw, version in self._begun_at.items() if draw not in taken)
+        return all(
+            self._step + 1 + place // size - version <= self._config.max_staleness
+            for place, version in enumerate(left)
+        )
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

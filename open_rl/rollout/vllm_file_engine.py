@@ -1,0 +1,53 @@
+"""A vLLM weight-transfer engine that reads a safetensors file. The built-in ones need CUDA."""
+
+from dataclasses import dataclass
+
+from safetensors import safe_open
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
+
+
+@dataclass
+class FileUpdate(WeightTransferUpdateInfo):
+    path: str
+
+
+class FileEngine(WeightTransferEngine):
+    init_info_cls = WeightTransferInitInfo
+    update_info_cls = FileUpdate
+
+    def init_transfer_engine(self, init_info: WeightTransferInitInfo) -> None:
+        pass
+
+    def start_weight_update(self) -> None:
+        # Kernels keep repacked copies of weights, which a bare `load_weights` would miss.
+        initialize_layerwise_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, str]) -> None:
+        # The base class goes on to synchronise an accelerator.
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: FileUpdate) -> None:
+        with safe_open(update_info.path, "pt") as file:
+            self.model.load_weights((name, file.get_tensor(name)) for name in file.offset_keys())
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+
+    def shutdown(self) -> None:
+        pass
+
+
+class WorkerExtension:
+    """Named on vLLM's command line so that its workers import this module."""
+
+
+WeightTransferEngineFactory.register_engine("file", FileEngine)

@@ -1,0 +1,127 @@
+"""The folder of a run: its layout, its format version, and who may write to it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from open_rl.config import Config
+from open_rl.config_file import dump_config, load_config
+from open_rl.errors import RunDirError, listing
+
+FORMAT_VERSION = 1
+
+# What a resumed run may change: nothing here alters what a step optimises.
+_MAY_CHANGE = {
+    **dict.fromkeys(("run_dir", "steps", "trainer", "actor", "eval", "checkpoint", "wandb"), True),
+    "data": {"eval"},
+    "reward": {"__all__": {"timeout", "workers"}},
+    "rollout": {"max_staleness", "refill", "max_empty_steps"},
+}
+
+
+class RunDir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.format = self.path / "format.json"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.rollouts = self.path / "rollouts"
+        self.checkpoints = self.path / "checkpoints"
+        self.description = self.path / "model"
+        self.logs = self.path / "logs"
+        self.hf = self.path / "hf"
+
+    def saved_checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first. OLMo-core writes the metadata file last and removes it first."""
+        folders = (marker.parent for marker in self.checkpoints.glob("step*/.metadata.json"))
+        steps = {folder.name.removeprefix("step"): folder for folder in folders}
+        return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
+
+    def require_known_format(self) -> None:
+        try:
+            version = json.loads(self.format.read_bytes())["version"]
+        except (OSError, ValueError, KeyError):
+            raise RunDirError(f"{self.path} is not a run folder: it has no format.json") from None
+        if version != FORMAT_VERSION:
+            raise RunDirError(f"{self.path} has format {version}, from a newer open-rl; upgrade")
+
+    def require_fit_for(self, config: Config) -> None:
+        """Refuses a folder in which running `config` would lose or mix results."""
+        if self.path.is_file():
+            raise RunDirError(f"run_dir: {self.path} is a file")
+        if not self.format.exists():
+            ours = (
+                self.config,
+                self.metrics,
+                self.rollouts,
+                self.checkpoints,
+                self.description,
+                self.hf,
+            )
+            if taken := [path.name for path in ours if path.exists()]:
+                raise RunDirError(
+                    f"run_dir: {self.path} is not a run folder, and a run would overwrite its "
+                    f"{', '.join(taken)}; choose another run_dir"
+                )
+            return
+        self.require_known_format()
+        if not (checkpoints := self.saved_checkpoints()):
+            if self.hf.exists():
+                raise RunDirError(
+                    f"run_dir: {self.path} holds a finished model but no checkpoint to resume "
+                    "from; choose another run_dir"
+                )
+            return
+        old, new = (c.model_dump(exclude=_MAY_CHANGE) for c in (load_config(self.config), config))
+        changes = list(_differences(old, new))
+        if config.steps < max(checkpoints):
+            changes.append(f"steps is {config.steps}, but the run is at step {max(checkpoints)}")
+        if changes:
+            raise RunDirError(
+                f"run_dir: {self.path} holds a run with other settings. Restore them to resume "
+                f"it, or choose another run_dir:{listing(changes)}"
+            )
+
+    @contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Holds the folder for one run, and records its format and config."""
+        self.require_fit_for(config)
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise RunDirError(f"run_dir: another run is using {self.path}") from None
+        except OSError as error:
+            raise RunDirError(f"run_dir: cannot write to {self.path}: {error.strerror}") from None
+        try:
+            if not self.saved_checkpoints():  # An earlier attempt may have used another model.
+                shutil.rmtree(self.description, ignore_errors=True)
+            write_whole(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
+            write_whole(self.config, dump_config(config))
+            yield
+        finally:
+            lock.release()
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader, or a run that resumes after a crash, sees the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict):
+        for name in old:
+            yield from _differences(old[name], new[name], f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield f"{key} was {old!r} and is now {new!r}"

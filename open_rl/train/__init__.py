@@ -1,0 +1,1 @@
+"""The parts that plug into OLMo-core's Trainer."""

@@ -1,0 +1,56 @@
+"""Shows the run in the terminal: a progress bar, or a line a step where output is a file."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from datetime import timedelta
+from statistics import fmean
+
+from olmo_core.train.callbacks import Callback
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from open_rl.terminal import console, say
+
+_EVAL_FIGURES = ("reward", "pass@")
+
+
+@dataclass
+class ProgressCallback(Callback):
+    _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=20))
+
+    def post_attach(self) -> None:
+        columns = (BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
+        self._task = self._bar.add_task("starting", total=self.trainer.max_steps)
+        self._bar.start()
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if "time/step" in metrics:
+            self._show_step(step, metrics)
+        results = [
+            f"{name.removeprefix('eval/')} {value:.3f}"
+            for name, value in metrics.items()
+            if name.startswith("eval/") and name.split("/")[2].startswith(_EVAL_FIGURES)
+        ]
+        if results:
+            say(f"eval at step {step}: {', '.join(results)}")
+
+    def _show_step(self, step: int, metrics: dict[str, float]) -> None:
+        steps = self.trainer.max_steps or step
+        self._step_seconds.append(metrics["time/step"] + metrics.get("time/eval", 0))
+        left = timedelta(seconds=round(fmean(self._step_seconds) * (steps - step)))
+        reward = f"{metrics['reward/mean']:.3f}" if "reward/mean" in metrics else "none"
+        status = (
+            f"reward {reward}  {metrics['tokens/trained_per_second']:,.0f} tokens/s  {left} left"
+        )
+        if metrics["optim/skipped"]:
+            cause = (
+                "the gradient is not finite" if metrics["tokens/trained"] else "no rewards differ"
+            )
+            say(f"step {step} made no update: {cause}")
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable:
+            say(f"step {step}/{steps}  {status}")
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -1,0 +1,37 @@
+"""Gives the sampler the trainer's weights before the first step and after each one."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from olmo_core.distributed.utils import get_rank
+from olmo_core.train.callbacks import Callback
+
+from open_rl.model.weights import hf_weights
+from open_rl.rollout.client import Rollouts
+from open_rl.train.ranks import on_first_rank
+
+
+@dataclass
+class WeightSyncCallback(Callback):
+    """The version of the weights is the number of the step that made them."""
+
+    priority: ClassVar[int] = 1  # Before an evaluation.
+
+    rollouts: Rollouts
+
+    def pre_train(self) -> None:
+        self._publish()
+
+    def post_train_batch(self) -> None:
+        start = time.perf_counter()
+        self._publish()
+        self.trainer.record_metric("time/weight_update", time.perf_counter() - start)
+
+    def _publish(self) -> None:
+        module: Any = self.trainer.train_module
+        # Every rank joins the gather of each weight; only the first keeps them.
+        weights = [
+            pair for pair in hf_weights(module.policy, module.compute_dtype) if get_rank() == 0
+        ]
+        on_first_rank(lambda: self.rollouts.publish(weights, self.step))

@@ -1,0 +1,119 @@
+"""`open-rl train`: puts the parts together on OLMo-core's Trainer and runs it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from olmo_core.distributed.utils import get_rank, get_world_size, init_distributed
+from olmo_core.train import Duration, Trainer, TrainerConfig
+from olmo_core.train.callbacks import Callback, GarbageCollectorCallback
+
+from open_rl.model.export import copy_description, export_checkpoint
+from open_rl.plan import Plan
+from open_rl.rollout.client import Rollouts
+from open_rl.rollout.records import discard_from
+from open_rl.run_dir import RunDir
+from open_rl.sizing import Sizing, size_run
+from open_rl.terminal import log_to_file, say
+from open_rl.train.callbacks.checkpoint import CheckpointCallback
+from open_rl.train.callbacks.evaluation import EvalCallback
+from open_rl.train.callbacks.interrupt import InterruptCallback
+from open_rl.train.callbacks.metrics_file import MetricsFileCallback
+from open_rl.train.callbacks.parity import ParityCallback
+from open_rl.train.callbacks.progress import ProgressCallback
+from open_rl.train.callbacks.step_metrics import StepMetricsCallback
+from open_rl.train.callbacks.wandb import WandbCallback
+from open_rl.train.callbacks.weight_sync import WeightSyncCallback
+from open_rl.train.loader import RolloutDataLoader
+from open_rl.train.module import GRPOTrainModule
+from open_rl.train.ranks import on_first_rank
+
+# The other ranks wait in a collective for as long as a step's rollouts or an evaluation take.
+_COLLECTIVE_TIMEOUT = timedelta(hours=6)
+
+
+def train(plan: Plan, run_dir: RunDir) -> bool:
+    """Trains, or resumes. Returns False if a signal stopped the run before its last step."""
+    config = plan.config
+    with ExitStack() as until_exported:
+        with _process_group(), ExitStack() as until_trained:
+            leader = get_rank() == 0
+            sizing = on_first_rank(lambda: size_run(plan, get_world_size()))
+            on_first_rank(lambda: until_exported.enter_context(run_dir.claim(config)))
+            until_exported.enter_context(log_to_file(run_dir.logs / f"trainer-{get_rank()}.log"))
+            step = max(run_dir.saved_checkpoints(), default=0)
+            if step < config.steps:
+                rollouts = Rollouts(plan, sizing, run_dir.logs, run_dir.rollouts)
+                if leader:
+                    _announce(plan, sizing, step)
+                    discard_from(run_dir.rollouts, step + 1 if step else 0)
+                    if not step:
+                        copy_description(plan.model.folder, run_dir.description)
+                    until_trained.enter_context(rollouts)
+                trainer = _build_trainer(plan, sizing, run_dir, rollouts)
+                trainer.fit()
+                step = trainer.global_step
+                del trainer
+        if step < config.steps:
+            say(f"Stopped at step {step}. Run the same command to resume.")
+        elif leader:
+            # From the checkpoint, as `open-rl export` does, once the actor has freed its memory.
+            checkpoint = run_dir.saved_checkpoints()[step]
+            export_checkpoint(
+                checkpoint, run_dir.description, run_dir.hf, config.checkpoint.export_dtype
+            )
+            say(f"Finished {step} steps. The model is in {run_dir.hf}")
+    return step == config.steps
+
+
+def _announce(plan: Plan, sizing: Sizing, step: int) -> None:
+    say(
+        f"{f'Resuming from step {step}' if step else 'Training'}: {plan.model.name} on "
+        f"{len(plan.train):,} prompts ({sizing.trainer.device}, {sizing.trainer.precision}, "
+        f"{sizing.backend} sampler)"
+    )
+
+
+def _build_trainer(plan: Plan, sizing: Sizing, run_dir: RunDir, rollouts: Rollouts) -> Trainer:
+    config = plan.config
+    callbacks: dict[str, Callback] = {
+        "metrics_file": MetricsFileCallback(run_dir.metrics),
+        "progress": ProgressCallback(),
+        "interrupt": InterruptCallback(),
+        "parity": ParityCallback(config.trainer.max_logprob_gap),
+        "weight_sync": WeightSyncCallback(rollouts),
+        "step_metrics": StepMetricsCallback(),
+        "checkpoint": CheckpointCallback(config.checkpoint.every, config.checkpoint.keep),
+        "garbage_collector": GarbageCollectorCallback(gc_interval=10),
+    }
+    if plan.eval:
+        callbacks["eval"] = EvalCallback(rollouts, config.eval.every)
+    if config.wandb:
+        callbacks["wandb"] = WandbCallback(config, run_dir.path)
+    return TrainerConfig(
+        save_folder=str(run_dir.checkpoints),
+        device=sizing.trainer.device,
+        max_duration=Duration.steps(config.steps),
+        save_overwrite=True,  # A crash can leave half a checkpoint behind.
+        metrics_collect_interval=1,
+        cancel_check_interval=1,
+        async_bookkeeping=False,
+        callbacks=callbacks,
+    ).build(
+        GRPOTrainModule(config, plan.model, sizing.trainer),
+        RolloutDataLoader(rollouts, run_dir.path),
+    )
+
+
+@contextmanager
+def _process_group() -> Iterator[None]:
+    distributed = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if distributed:
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        init_distributed(backend, _COLLECTIVE_TIMEOUT)
+    yield
+    if distributed:
+        dist.destroy_process_group()
