@@ -22,6 +22,9 @@ _INTERRUPTED = 130
 
 # Libraries read these on import. A value that the user has set wins.
 _ENVIRONMENT = {
+    # On a CPU, trainer and sampler share the cores. Threads that spin while they wait for each
+    # other make both several times slower.
+    "OMP_WAIT_POLICY": "PASSIVE",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

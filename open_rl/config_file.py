@@ -81,17 +81,22 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
     if not keys:
         return value
     key, *rest = keys
+    if key.isdecimal() and isinstance(node, str | dict):  # A list of one, in its short form.
+        node = [node]
+    if isinstance(node, list) and len(node) == 1 and not key.isdecimal():
+        key, rest = "0", keys
     if isinstance(node, list):
         if not (key.isdecimal() and int(key) < len(node)):
-            raise ConfigError(f"{parent} is a list of {len(node)}: write {parent}.0.{key}=...")
+            raise ConfigError(
+                f"{parent} is a list of {len(node)}: choose one, as in {parent}.0.KEY=VALUE"
+            )
         return [
-            _with(old, rest, value, key) if i == int(key) else old for i, old in enumerate(node)
+            _with(old, rest, value, parent) if i == int(key) else old for i, old in enumerate(node)
         ]
     if isinstance(node, str):  # The short form of a section: `reward: math`, `train: a.jsonl`.
         node = {"name" if parent in ("reward", "objective") else "path": node}
     section = node if isinstance(node, dict) else {}
-    below = parent if key.isdecimal() else key
-    return {**section, key: _with(section.get(key), rest, value, below)}
+    return {**section, key: _with(section.get(key), rest, value, key)}
 
 
 def _explain(problem: Any) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-# GSM8K's answer line. Markdown headings also start with ####, but go on with words.
-_MARKED_NUMBER = re.compile(r"####[ \t]*(-?\$?-?\.?\d[\d,./]*)[ \t]*$", re.MULTILINE)
+# GSM8K's closing answer line. Elsewhere in a reply, #### is a Markdown heading.
+_MARKED_NUMBER = re.compile(r"####[ \t]*(-?\$?-?\.?\d[\d,./]*)\s*\Z")
 _SCIENTIFIC = re.compile(r"^(-?[\d.]+)[eE]\+?(-?\d+)$")
 
 
@@ -24,8 +24,8 @@ def math(completion: str, answers: list[str]) -> float | None:
     if not references:
         return None
     reply = _after_reasoning(completion)
-    if "\\boxed" not in reply and (marked := _MARKED_NUMBER.findall(reply)):
-        reply = _boxed(marked[-1].replace("$", "").rstrip(".,"))
+    if "\\boxed" not in reply and (marked := _MARKED_NUMBER.search(reply)):
+        reply = _boxed(marked[1].replace("$", "").rstrip(".,"))
     return float(verify(references, parse(reply, parsing_timeout=None), timeout_seconds=None))
 
 

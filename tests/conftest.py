@@ -1,0 +1,48 @@
+import os
+
+# Before any library reads them: nothing here reports usage or talks to wandb's servers.
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    OMP_WAIT_POLICY="PASSIVE",
+)
+
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a small random model of the named kind."""
+
+    @cache
+    def build(kind="llama"):
+        return tiny.save_model(kind, tmp_path_factory.mktemp(kind))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+    if not folder.is_dir():
+        pytest.skip("GSM8K is not at ../shared/data/gsm8k")
+    return folder

@@ -1,0 +1,22 @@
+"""Run under torchrun: takes one step for each pickled case, and pickles the results."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+import reference
+from open_rl import GRPOTrainModule, ModelSource
+
+if __name__ == "__main__":
+    exchange, results = Path(sys.argv[1]), []
+    dist.init_process_group("gloo")
+    for config, sizing, batches in pickle.loads(exchange.read_bytes()):
+        module = GRPOTrainModule(config, ModelSource.open(config.model), sizing)
+        metrics = module.accumulate_gradients(batches[dist.get_rank()])
+        gradients = {name: g.clone() for name, g in reference.gradients_of(module.policy).items()}
+        results.append((metrics, gradients, module.apply_gradients(1e-3)["optim/grad_norm"]))
+    if dist.get_rank() == 0:
+        exchange.write_bytes(pickle.dumps(results))
+    dist.destroy_process_group()

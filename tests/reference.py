@@ -1,0 +1,111 @@
+"""The independent answer: transformers in float64, one sample at a time, one token at a time."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import tiny
+from open_rl import Episode
+from open_rl.model.weights import hf_name
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, attn_implementation="eager"
+    )
+
+
+def distributions(model, episode, temperature=1.0):
+    """The log-distribution from which each reply token was drawn."""
+    ids = torch.tensor([[*episode.prompt_ids, *episode.reply_ids]], dtype=torch.int64)
+    logits = model(ids).logits[0, len(episode.prompt_ids) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def logprobs(model, episode, temperature=1.0):
+    rows = distributions(model, episode, temperature)
+    return rows[range(len(rows)), episode.reply_ids.tolist()]
+
+
+def trained_tokens(episode):
+    mask = episode.tool_mask
+    return [t for t in range(len(episode.reply_ids)) if mask is None or mask[t]]
+
+
+def loss(model, episodes, advantages, objective, temperature=1.0, start=None):
+    """PPO's clipped surrogate with a truncated importance weight, and GRPO's KL estimator."""
+    samples = []
+    for episode, advantage in zip(episodes, advantages, strict=True):
+        ours, terms = logprobs(model, episode, temperature), []
+        anchor = start and logprobs(start, episode, temperature).detach()
+        for t in trained_tokens(episode):
+            ratio = torch.exp(ours[t] - float(episode.logprobs[t]))
+            cap = objective.max_importance_weight
+            if cap and ratio > cap:
+                ratio = ratio * (cap / ratio.item())
+            clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
+            term = -min(ratio * advantage, clipped * advantage)
+            if objective.kl_coef:
+                odds = torch.exp(anchor[t] - ours[t])
+                term = term + objective.kl_coef * (odds - torch.log(odds) - 1)
+            terms.append(term)
+        if terms:
+            samples.append(terms)
+    if objective.normaliser == "token":
+        return sum(map(sum, samples)) / sum(map(len, samples))
+    return sum(sum(terms) / len(terms) for terms in samples) / len(samples)
+
+
+def random_episodes(model, seed, *, groups=3, samples=3, noise=0.5, temperature=1.0):
+    """Groups with a common opening, tool masks on some replies, and off-policy logprobs."""
+    rng, episodes = np.random.default_rng(seed), []
+    opening = rng.integers(tiny.VOCAB, size=5)
+    for _ in range(groups):
+        prompt = np.append(opening, rng.integers(tiny.VOCAB, size=rng.integers(1, 30)))
+        for _ in range(samples):
+            length = rng.integers(1, 40)
+            mask = rng.integers(2, size=length) if rng.random() < 0.4 else None
+            episode = Episode(prompt, rng.integers(tiny.VOCAB, size=length), [0] * length, mask)
+            exact = logprobs(model, episode, temperature).detach().numpy()
+            episode.logprobs[:] = exact + noise * rng.normal(size=length)
+            episodes.append(episode)
+    return episodes, rng.normal(size=len(episodes)).tolist()
+
+
+def gradients_of(policy):
+    """Under their Hugging Face names, gathered from all ranks."""
+    gradients = {}
+    for name, parameter in policy.named_parameters():
+        name = hf_name(
+            name.replace("._checkpoint_wrapped_module", ""), policy.source.config.model_type
+        )
+        whole = (
+            parameter.grad.full_tensor()
+            if hasattr(parameter.grad, "full_tensor")
+            else parameter.grad
+        )
+        gradients[name] = whole.cpu()
+    return gradients
+
+
+def assert_same_gradients(gradients, model, tolerance=1e-4):
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert gradients.keys() == expected.keys()
+    scale = max(gradient.norm() for gradient in expected.values())
+    assert scale > 0
+    for name, gradient in expected.items():
+        error = (gradients[name] - gradient).norm()
+        assert error <= tolerance * max(gradient.norm(), 1e-2 * scale), name
+
+
+def gap(model, episode, temperature=1.0):
+    """The largest difference between the sampler's logprobs and ours."""
+    return np.abs(logprobs(model, episode, temperature).detach().numpy() - episode.logprobs).max()
+
+
+def worst_gap(folder, records, temperature=0.7):
+    """The same, for saved rollouts and the model in `folder`."""
+    prompts = {record["group"]: record["prompt_ids"] for record in records if not record["sample"]}
+    episodes = [Episode(prompts[r["group"]], r["reply_ids"], r["logprobs"]) for r in records]
+    model = load(folder)
+    return max(gap(model, episode, temperature) for episode in episodes)

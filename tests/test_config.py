@@ -1,0 +1,126 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from open_rl import load_config
+from open_rl.config_file import config_keys, dump_config
+from open_rl.errors import ConfigError
+
+ROOT = Path(__file__).parents[1]
+WHOLE = """\
+model: HuggingFaceTB/SmolLM2-135M-Instruct    # a Hub name or a folder
+run_dir: runs/gsm8k
+steps: 200
+seed: 0
+data: {train: gsm8k/train.jsonl, eval: gsm8k/test.jsonl}
+reward: math
+rollout: {prompts_per_step: 8, samples_per_prompt: 16, max_tokens: 512, max_staleness: 4}
+optim: {lr: 1e-6}
+eval: {every: 50}
+checkpoint: {every: 50, keep: 3}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=WHOLE, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "c.yaml", overrides)
+
+    return load
+
+
+def test_a_whole_config_loads_and_survives_being_saved(load):
+    config = load("wandb.project=p", "reward=[math, {name: 'r.py:f', weight: -0.5}]")
+    assert config.optim.lr == 1e-6
+    assert [source.label for source in config.data.eval] == ["test"]
+    assert load(text=dump_config(config)) == config
+
+
+def test_a_config_saved_on_windows_is_the_same(load):
+    assert load(text=WHOLE.replace("\n", "\r\n\r\n"), encoding="utf-8-sig") == load()
+
+
+def test_overrides_take_the_type_of_their_key(load):
+    config = load("run_dir=007", "optim.lr=3e-5", "wandb.name=a: b=c", "eval.every=null")
+    assert (config.run_dir, config.optim.lr, config.wandb.name) == ("007", 3e-5, "a: b=c")
+    assert config.eval.every is None
+    assert load("rollout.drop_equal_rewards=false").rollout.drop_equal_rewards is False
+
+
+def test_overrides_reach_into_short_forms_and_lists(load):
+    config = load("reward.weight=-1", "data.eval.limit=5")
+    assert (config.reward[0].name, config.reward[0].weight) == ("math", -1)
+    assert (config.data.eval[0].path, config.data.eval[0].limit) == ("gsm8k/test.jsonl", 5)
+    assert load("reward.0.weight=-1").reward == load("reward=[math]", "reward.weight=-1").reward
+    assert load("reward=[math, exact]", "reward.1.weight=2").reward[1].weight == 2
+
+
+def test_eval_sets_can_be_named(load):
+    sets = load("data.eval={easy: a.csv, hard: {path: org/b, split: val}}").data.eval
+    assert [(s.label, s.path) for s in sets] == [("easy", "a.csv"), ("hard", "org/b")]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.max_token=5", "rollout.max_token: unknown key; did you mean max_tokens?"),
+        ("Steps=5", "Steps: unknown key; did you mean steps?"),
+        ("lr=1", "lr: unknown key; did you mean optim.lr?"),
+        ("data.train.splt=a", "data.train.0.splt: unknown key; did you mean split?"),
+        ("steps=0", "steps: Input should be greater than 0"),
+        ("optim.lr=nan", "optim.lr: Input should be a finite number"),
+        ("objective=ppo", "objective.name: Input should be 'dapo' or 'grpo', not 'ppo'"),
+        ("objective.max_importance_weight=1.1", "must be above 1 + clip_high"),
+        ("rollout.samples_per_prompt=1", "greater than or equal to 2"),
+        ("rollout.temperature=0", "rollout.temperature"),
+        ("rollout.top_p=0.9", "top_p makes the sampler's distribution differ"),
+        ("rollout.top_k=50", "top_k makes"),
+        ("rollout.repetition_penalty=1.1", "repetition_penalty makes"),
+        ("actor.vllm_args=[--override_generation_config, x]", "--override-generation-config is"),
+        ("data.eval=[a/test.csv, b/test.csv]", "two entries are called 'test'"),
+        ("data.eval={../up: a.csv}", "data.eval.0.name"),
+        ("steps", "an override is key=value"),
+    ],
+)
+def test_a_bad_setting_is_named(load, override, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load(override)
+
+
+def test_a_refused_secret_is_not_repeated(load):
+    with pytest.raises(ConfigError, match="--hf-token") as error:
+        load("actor.vllm_args=[--hf-token=hf_secret]")
+    assert "hf_secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (WHOLE + "steps: 5\n", "line 11: steps is set twice"),
+        (WHOLE + "\tseed: 1\n", "line 11"),
+        ("model: m\nreward: math\n", "data: this key is required"),
+        ("", "expected lines of"),
+        ("a: " + "[" * 5000, "nested deeper"),
+        ("#" * 300_000, "at most 256 KiB"),
+        ("model: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_named(load, text, message):
+    with pytest.raises(ConfigError, match=rf"c\.yaml(.|\n)*{message}"):
+        load(text=text)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_load(path):
+    assert load_config(path).data.train
+
+
+def test_the_reference_lists_every_key():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    documented = set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE))
+    keys = {key.replace("data.eval.", "data.train.") for key in config_keys()}
+    sections = {key.rpartition(".")[0] for key in keys}
+    assert keys - sections <= documented <= keys

@@ -1,0 +1,114 @@
+"""The parts that keep a run from losing data or going wrong in silence."""
+
+import json
+import math
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+from open_rl import MetricsFileCallback, ParityCallback
+from open_rl.episode import Episode, Group, Score
+from open_rl.errors import ParityError, RunDirError
+from open_rl.rollout.metrics import eval_metrics
+from open_rl.run_dir import RunDir
+from open_rl.terminal import printable
+from open_rl.train.module import TokenGaps
+
+POSITIONS = np.arange(1000) % 100
+NOISE = np.random.default_rng(0).normal(size=1000)
+
+
+def check_parity(gaps, precision):
+    callback = ParityCallback()
+    module = SimpleNamespace(
+        token_gaps=[TokenGaps(torch.tensor(gaps), POSITIONS)],
+        sizing=SimpleNamespace(precision=precision),
+        config=tiny.config(),
+    )
+    callback.trainer = SimpleNamespace(train_module=module, global_step=1)
+    callback.pre_optim_step()
+
+
+@pytest.mark.parametrize(
+    ("gaps", "cause"),
+    [
+        (NOISE * np.where(POSITIONS < 64, 1e-5, 1), "agree before position 64"),
+        (-np.abs(NOISE), "top-p or top-k"),
+        (NOISE, "other weights"),
+        (NOISE * np.nan, "not finite"),
+    ],
+    ids=range(4),
+)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_parity_failure_is_diagnosed(gaps, cause, precision):
+    with pytest.raises(ParityError, match=cause):
+        check_parity(gaps, precision)
+
+
+def test_one_stray_token_fails_in_float32_but_is_rounding_in_bfloat16():
+    stray = np.arange(1000) == 5
+    check_parity(0.05 * NOISE + stray, "bfloat16")
+    with pytest.raises(ParityError, match=re.escape("0.1% of 1,000")):
+        check_parity(1e-5 * NOISE + stray, "float32")
+
+
+def test_metrics_resume_with_one_valid_line_per_step(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text('{"step": 1, "a": 1}\n{"step": 2, "a": 2}\n{"step": 3, "a": 3}\n{"step": 4, "a')
+    callback = MetricsFileCallback(path)
+    callback.trainer = SimpleNamespace(global_step=2)
+    callback.pre_train()
+    callback.log_metrics(2, {"b": 0.5})
+    callback.log_metrics(3, {"a": math.nan})
+    assert tiny.read_jsonl(path) == [
+        {"step": 1, "a": 1},
+        {"step": 2, "a": 2, "b": 0.5},
+        {"step": 3, "a": None},
+    ]
+
+
+def test_an_abstention_is_no_pass_and_no_zero():
+    episodes = [Episode([1], [2], [0], score=Score(reward)) for reward in (1, 0, 0, None)]
+    metrics = eval_metrics([Group(None, episodes)], pass_reward=1)
+    assert (metrics["pass@1"], metrics["pass@4"]) == (0.25, 1)
+    assert (metrics["reward"], metrics["abstained_fraction"]) == (pytest.approx(1 / 3), 0.25)
+
+
+def test_a_folder_with_the_users_own_files_is_not_overwritten(tmp_path):
+    (tmp_path / "slurm-1.out").touch()
+    RunDir(tmp_path).require_fit_for(tiny.config())
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(RunDirError, match=r"would overwrite its config\.yaml"):
+        RunDir(tmp_path).require_fit_for(tiny.config())
+
+
+def test_which_runs_a_folder_takes(tmp_path):
+    run = RunDir(tmp_path)
+    with run.claim(tiny.config()):
+        run.require_fit_for(tiny.config(seed=1))  # With no checkpoint, nothing is lost.
+    run.hf.mkdir()
+    with pytest.raises(RunDirError, match="finished model but no checkpoint"):
+        run.require_fit_for(tiny.config())
+    (run.checkpoints / "step20").mkdir(parents=True)
+    (run.checkpoints / "step20" / ".metadata.json").touch()
+    run.require_fit_for(
+        tiny.config(steps=900, eval={"every": 1}, reward={"name": "exact", "timeout": 1})
+    )
+    for changes, message in [
+        ({"model": "other"}, "model was 'unused' and is now 'other'"),
+        ({"data": {"train": "b.csv"}}, "data.train.0.path was"),
+        ({"steps": 10}, "the run is at step 20"),
+    ]:
+        with pytest.raises(RunDirError, match=message):
+            run.require_fit_for(tiny.config(**changes))
+    run.format.write_text(json.dumps({"version": 99}))
+    with pytest.raises(RunDirError, match="format 99"):
+        run.require_fit_for(tiny.config())
+
+
+def test_text_cannot_drive_the_terminal():
+    assert printable("é \x1b[2J\r\n") == "é \\x1b[2J\\r\n"

@@ -1,0 +1,223 @@
+import asyncio
+import json
+import textwrap
+
+import numpy as np
+import psutil
+import pytest
+
+import tiny
+from open_rl import Episode, make_plan
+from open_rl.config import RewardConfig, RolloutConfig
+from open_rl.data.rows import reference_answers
+from open_rl.episode import Task
+from open_rl.errors import RewardError
+from open_rl.rewards.builtin import exact, math
+from open_rl.rewards.scorer import Scorer
+from open_rl.rollout.player import CacheBudget, Player
+from open_rl.rollout.sampler import Sampling
+from open_rl.rollout.stream import Cursor, RolloutStream
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("So she makes $18 a day.", "18", 1),
+        ("3 + 4 = 7\n#### 1,000", "1000", 1),
+        ("#### Step 1\nIt is 5.", "5", 1),
+        ("#### 1.\nIt is 5.", "5", 1),
+        ("It is 1000.", "1,000", 1),
+        ("\\boxed{0.5}", "\\frac{1}{2}", 1),
+        ("\\boxed{\\sqrt{8}}", "Thus we get $\\boxed{2\\sqrt{2}}$.", 1),
+        ("\\boxed{0.00001}", "1e-05", 1),
+        ("\\boxed{70}", "070", 1),
+        ("The answer is -3", "3", 0),
+        ("#### 3", "-3", 0),
+        ("I do not know.", "3", 0),
+        ("", "3", 0),
+        ("<think>\\boxed{3}</think>It is 4.", "3", 0),
+        ("<think>It might be 3", "3", 0),
+    ],
+)
+def test_math(completion, answer, reward):
+    assert math(completion, [answer]) == reward
+
+
+def test_exact():
+    replies = [" Paris\n", "<think>hm</think>Rome", "paris", "Paris."]
+    assert [exact(reply, ["Paris", "Rome"]) for reply in replies] == [1, 1, 0, 0]
+
+
+def test_math_accepts_every_gsm8k_solution_and_no_neighbouring_number(gsm8k):
+    for row in tiny.read_jsonl(gsm8k / "test.jsonl"):
+        (answer,) = reference_answers(row)
+        assert math(row["answer"], [answer]) == 1, row
+        assert math(row["answer"], [str(int(answer.replace(",", "")) + 1)]) == 0, row
+
+
+def score(rewards, *batches, prompt="p", columns=None):
+    """The scores of each batch of replies, all in flight at once."""
+    columns = columns or {"answer": "3"}
+    task = Task("row 1", prompt, columns, np.array([1]))
+
+    async def run():
+        configs = [RewardConfig.model_validate(reward) for reward in rewards]
+        async with Scorer(configs, [*columns, "other"], steps=9) as scorer:
+            groups = ([Episode([1], [7, 8], [0, 0], completion=t) for t in b] for b in batches)
+            return await asyncio.gather(*(scorer.score(task, group) for group in groups))
+
+    return [score for scores in asyncio.run(run()) for score in scores]
+
+
+@pytest.fixture
+def function(tmp_path):
+    def function(source, name="f"):
+        (tmp_path / "mine.py").write_text(textwrap.dedent(source))
+        return f"{tmp_path / 'mine.py'}:{name}"
+
+    return function
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_trl_function_gets_what_trl_gives_it(prefix, chat, function):
+    name = function(f"""
+        import json
+        {prefix}def f(completions, trainer_state, log_extra, log_metric, **rest):
+            log_extra("got", [json.dumps([completions, rest])] * 2)
+            log_metric("steps", trainer_state.max_steps)
+            return [1, None]
+    """)
+    prompt = [{"role": "user", "content": "p"}] if chat else "p"
+    first, second = score([name], ["a", "b"], prompt=prompt, columns={"tests": [1, 2]})
+    assert (first.reward, second.reward, first.metrics) == (1, None, {"steps": 9})
+    assert json.loads(first.extra["got"]) == [
+        [[{"role": "assistant", "content": text}] if chat else text for text in "ab"],
+        {
+            "prompts": [prompt] * 2,
+            "completion_ids": [[7, 8]] * 2,
+            "tests": [[1, 2]] * 2,
+            "other": [None] * 2,
+        },
+    ]
+
+
+def test_rewards_combine_by_weight_and_none_does_not_apply(function):
+    name = function("def f(completions): return [2.0, None, float('nan')]")
+    scores = score(["exact", {"name": name, "weight": -0.25}], ["3", "3", "4"])
+    assert [s.reward for s in scores] == [0.5, 1.0, 0.0]
+    assert scores[1].parts == {"exact": 1.0, "f": None}
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return 1 / 0", "ZeroDivisionError: division by zero ("),
+        ("return [1.0]", "expected a list of 2 rewards"),
+        ("return [float('inf'), 0]", "must be finite"),
+        ("os._exit(0)", "process died"),
+    ],
+)
+def test_a_failure_abstains_on_the_whole_reward_and_is_named(body, message, function):
+    name = function(f"""
+        import os
+        def f(completions, **kwargs):
+            if completions[0] == "4":
+                return [1, 1]
+            {body}
+    """)
+    bad, _, good, _ = score(["exact", {"name": name, "workers": 1}], ["3", "3"], ["4", "3"])
+    assert bad.reward is None and message in bad.error
+    assert (good.reward, good.error) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "hang"),
+    [("", "9**9**9**9"), ("async ", "await asyncio.sleep(999)"), ("async ", "time.sleep(999)")],
+)
+def test_a_hung_function_is_stopped_and_counted(prefix, hang, function):
+    name = function(f"""
+        import asyncio, time
+        {prefix}def f(completions, **kwargs):
+            if completions == ["hang"]:
+                {hang}
+            return [1]
+    """)
+    before = set(psutil.Process().children(recursive=True))
+    fine, hung = score([{"name": name, "timeout": 1, "workers": 1}], ["fine"], ["hang"])
+    assert (fine.reward, fine.timed_out, hung.reward, hung.timed_out) == (1, False, None, True)
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_reply_that_hangs_math_costs_no_other_reply():
+    replies = ["3", "\\boxed{9^{9^{9^{9}}}}", "4"]
+    scores = score([{"name": "math", "timeout": 2, "workers": 1}], replies)
+    assert [(s.reward, s.timed_out) for s in scores] == [(1, False), (None, True), (0, False)]
+
+
+def test_async_calls_run_together(function):
+    name = function("""
+        import asyncio
+        everyone = asyncio.Barrier(20)
+        async def f(completions):
+            await everyone.wait()
+            return [1]
+    """)
+    assert [s.reward for s in score([{"name": name, "timeout": 20}], *[["a"]] * 20)] == [1] * 20
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "message"),
+    [
+        (None, "maths", "'maths' is unknown; did you mean math?"),
+        (None, "absent.py:f", "absent.py: no such file"),
+        ("def length(completions): ...", "lenght", "did you mean length?"),
+        ("import absent_module", "f", "failed to import: ModuleNotFoundError"),
+        ("def f(completions, level): ...", "f", r"train.jsonl, line 1 failed.*'level'"),
+    ],
+)
+def test_a_broken_reward_is_an_error_before_training(
+    source, name, message, function, tiny_model, tmp_path
+):
+    data = {"train": tiny.write_jsonl(tmp_path / "train.jsonl", [{"question": "q", "answer": 1}])}
+    reward = function(source, name) if source else name
+    with pytest.raises(RewardError, match=message):
+        make_plan(tiny.config(tiny_model(), data=data, reward=reward, rollout={"max_tokens": 8}))
+
+
+@pytest.mark.parametrize("reward", ["math", "exact"])
+def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuffling(
+    reward, tiny_model, tmp_path
+):
+    def question(i):
+        return f"{i} squared?" + " " * 99 * (i % 5 == 0)  # Every fifth is too long.
+
+    first = [{"question": question(i), "answer": f"so\n#### {i * i}"} for i in range(20)]
+    second = [{"prompt": question(i), "ground_truth": i * i} for i in range(20, 40)]
+    files = [
+        tiny.write_jsonl(tmp_path / f"{i}.jsonl", rows) for i, rows in enumerate([first, second])
+    ]
+    data = {"train": files, "max_prompt_tokens": 50, "skip_long_prompts": True}
+    plan = make_plan(tiny.config(tiny_model(), data=data, reward=reward, rollout={"max_tokens": 8}))
+    tokenizer = plan.model.tokenizer
+
+    class Oracle:
+        version = 0
+
+        async def generate(self, prompt_ids, sampling, seed):
+            await asyncio.sleep(seed % 10 / 1000)
+            number = int("".join(filter(str.isdigit, tokenizer.decode(prompt_ids))))
+            ids = [*tokenizer.encode(str(number**2), add_special_tokens=False), tiny.EOS]
+            return Episode(prompt_ids, ids, [0] * len(ids))
+
+    async def two_epochs():
+        config = RolloutConfig(prompts_per_step=64, samples_per_prompt=2, drop_equal_rewards=False)
+        async with plan.scorer() as scorer:
+            sampling = Sampling(8, plan.model.stop_ids)
+            player = Player(Oracle(), CacheBudget(999, 16), scorer, tokenizer.decode, sampling, 2)
+            stream = RolloutStream(player, plan.train, config, seed=1, last_step=1, cursor=Cursor())
+            return (await stream.next_step()).kept.values()
+
+    groups = asyncio.run(two_epochs())
+    assert [group.rewards for group in groups] == [[1, 1]] * 64
+    assert len({group.task.origin for group in groups}) == 32

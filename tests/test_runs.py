@@ -1,0 +1,176 @@
+"""Whole runs of the command line on a tiny model, with the embedded sampler."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+import live
+import reference
+import tiny
+
+pytestmark = pytest.mark.slow
+DOCS = Path(__file__).parents[1] / "docs"
+SYNCHRONOUS = {
+    "steps": 6,
+    "rollout": {"max_staleness": 0, "temperature": 0.7, "drop_equal_rewards": False},
+    "objective": {"kl_coef": 0.01},
+    "optim": {"lr": 1e-3},
+    "eval": {"every": 4},
+    "checkpoint": {"every": 2, "keep": 2},
+}
+
+
+def rollouts(run, step, folder=""):
+    return tiny.read_jsonl(run / "rollouts" / folder / f"step_{step:06d}.jsonl")
+
+
+@pytest.fixture(scope="module")
+def finished(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    config = tiny.write_run(folder, tiny_model("olmo3"), **SYNCHRONOUS, wandb={"mode": "offline"})
+    return config, folder / "run", tiny.open_rl("train", config)
+
+
+def test_the_run_folder_and_the_terminal(finished):
+    _, run, result = finished
+    metrics = tiny.read_jsonl(run / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(7))
+    assert [line["step"] for line in metrics if "eval/test/reward" in line] == [0, 4, 6]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step4", "step6"]
+    assert json.loads((run / "format.json").read_text()) == {"version": 1}
+    for line in metrics[1:]:
+        saved = rollouts(run, line["step"])
+        assert line["reward/mean"] == pytest.approx(np.mean([r["reward"] for r in saved]))
+        assert line["tokens/trained"] == sum(len(r["reply_ids"]) for r in saved)
+        assert line["parity/logprob_gap_max"] < 1e-3 and line["staleness/max"] == 0
+    assert result.stderr == "" and len(result.stdout.splitlines()) == 12
+    assert re.search(r"step 3/6  reward \d\.\d+ .* left", result.stdout)
+
+
+def test_every_metric_is_documented(finished):
+    names = re.findall(r"`([^`]+)`", (DOCS / "runs.md").read_text())
+    patterns = [re.sub(r"<\w+>", "[^/]+", re.escape(name)) for name in names]
+    logged = {name for line in tiny.read_jsonl(finished[1] / "metrics.jsonl") for name in line}
+    logged |= rollouts(finished[1], 1)[0].keys()
+    assert [name for name in logged if not any(re.fullmatch(p, name) for p in patterns)] == []
+
+
+def test_wandb_gets_the_metrics_offline(finished):
+    (log,) = finished[1].glob("wandb/offline-run-*/*.wandb")
+    assert b"eval/test/pass@4" in log.read_bytes() and b"parity/logprob_gap_max" in log.read_bytes()
+
+
+def test_an_evaluation_covers_every_prompt_with_the_weights_of_its_step(finished):
+    config, run, _ = finished
+    saved = rollouts(run, 6, "eval/test")
+    assert len(saved) == 40 and len({record["origin"] for record in saved}) == 10
+    assert {tuple(record["policy_versions"]) for record in saved} == {(6, 6)}
+    assert (
+        reference.worst_gap(run / "hf", saved)
+        < 1e-4
+        < reference.worst_gap(run / "hf", rollouts(run, 4, "eval/test"))
+    )
+    alone = json.loads(tiny.open_rl("eval", config, f"model={run / 'hf'}").stdout)
+    last = tiny.read_jsonl(run / "metrics.jsonl")[-1]
+    assert alone == {name: value for name, value in last.items() if name.startswith("eval/")}
+
+
+def test_export_writes_any_checkpoint_and_keeps_what_describes_the_model(
+    finished, tiny_model, tmp_path
+):
+    run, source, out = finished[1], tiny_model("olmo3"), tmp_path / "out"
+    tiny.open_rl("export", run, out, "--step", 4)
+    assert reference.worst_gap(out, rollouts(run, 5)) < 1e-4
+    assert (
+        AutoConfig.from_pretrained(out).to_diff_dict()
+        == AutoConfig.from_pretrained(source).to_diff_dict()
+    )
+    assert GenerationConfig.from_pretrained(out).eos_token_id == [tiny.EOS, tiny.END_OF_TURN]
+    assert AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
+    assert "not an empty folder" in tiny.open_rl("export", run, out, status=1).stderr
+    assert (
+        "steps 4, 6 only"
+        in tiny.open_rl("export", run, tmp_path / "b", "--step", 2, status=1).stderr
+    )
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_evaluation_sways_nothing(finished, tmp_path):
+    config, whole, _ = finished
+    run = tmp_path / "run"
+    command = ["train", config, f"run_dir={run}", "data.eval=null", "wandb=null"]
+    with live.Run(*command, "steps=500") as first:
+        first.wait_for("step 3/")
+        first.process.send_signal(signal.SIGSTOP)
+        assert "another run is using" in tiny.open_rl(*command, status=1).stderr
+        first.end(signal.SIGKILL)
+    assert re.search("Resuming from step [24]", tiny.open_rl(*command).stdout)
+    assert [line["step"] for line in tiny.read_jsonl(run / "metrics.jsonl")] == list(range(1, 7))
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step4", "step6"]
+    ours, theirs = (load_file(folder / "hf" / "model.safetensors") for folder in (run, whole))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_a_finished_run_is_not_trained_again_or_overwritten(finished, tmp_path):
+    config, run = finished[0], shutil.copytree(finished[1], tmp_path / "run", symlinks=True)
+    before = (run / "metrics.jsonl").read_bytes()
+    assert tiny.open_rl("train", config, f"run_dir={run}").stdout.startswith("Finished 6 steps")
+    refusal = tiny.open_rl("train", config, f"run_dir={run}", "optim.lr=0.5", status=1)
+    assert "optim.lr was 0.001 and is now 0.5" in refusal.stderr
+    assert (run / "metrics.jsonl").read_bytes() == before
+
+
+def test_ctrl_c_checkpoints_and_two_ranks_carry_on_and_learn(tiny_model, tmp_path):
+    config, run = tiny.write_run(tmp_path, tiny_model(), steps=24), tmp_path / "run"
+    with live.Run("train", config) as first:
+        first.wait_for("step 2/")
+        assert first.end(signal.SIGINT) == 130
+    assert not (run / "hf").exists()
+    result = tiny.open_rl("-m", "open_rl", "train", config, launcher=tiny.torchrun(2))
+    assert result.stdout.count("Resuming from step") == 1
+    metrics = tiny.read_jsonl(run / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(25))
+    assert metrics[-1]["eval/test/reward"] > metrics[0]["eval/test/reward"] + 0.4
+    assert 1 <= max(line.get("staleness/max", 0) for line in metrics) <= 4
+    draws = [r["group"] for step in range(1, 25) for r in rollouts(run, step) if not r["sample"]]
+    assert len(draws) == len(set(draws)) and metrics[-1]["groups/pending"] == 0
+    assert sorted(draws) == list(range(len(draws)))
+    assert "lm_head.weight" not in load_file(run / "hf" / "model.safetensors")  # Still tied.
+
+
+def test_rewards_that_never_differ_end_in_a_named_error(tiny_model, tmp_path):
+    config = tiny.write_run(tmp_path, tiny_model(), rollout={"max_empty_steps": 3})
+    result = tiny.open_rl("train", config, "reward.weight=0", status=1)
+    assert "NoSignalError: for 3 steps" in result.stderr
+    for line in tiny.read_jsonl(tmp_path / "run" / "metrics.jsonl")[1:]:
+        assert (line["tokens/trained"], line["optim/skipped"], line["groups/dropped"]) == (0, 1, 20)
+        assert line["parity/logprob_gap_max"] < 1e-3
+    assert (tmp_path / "run" / "checkpoints" / "step2").is_dir()
+
+
+def test_check_imports_neither_the_trainer_nor_vllm(finished):
+    launcher = [sys.executable, "-X", "importtime", "-m", "open_rl"]
+    result = tiny.open_rl("check", finished[0], launcher=launcher)
+    assert "train: 30 prompts" in result.stdout and "would resume from step 6" in result.stdout
+    assert " transformers" in result.stderr and not re.search(
+        r"\| +(vllm|olmo_core)", result.stderr
+    )
+    assert " torch" not in tiny.open_rl("--help", launcher=launcher).stderr
+
+
+def test_the_python_example_in_the_docs_trains(finished, tmp_path):
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (DOCS / "architecture.md").read_text(), re.DOTALL
+    )
+    shutil.copy(finished[0], tmp_path / "config.yaml")
+    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
+    assert tiny.read_jsonl(tmp_path / "out" / "metrics.jsonl")[-1]["optim/grad_norm"] > 0

@@ -1,0 +1,70 @@
+"""The memory plan for a GPU, worked out without one."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from transformers import Qwen3Config
+
+import tiny
+from open_rl import ModelSource
+from open_rl.errors import ConfigError
+from open_rl.plan import Plan
+from open_rl.sizing import GIB, Gpu, parameter_count, size_for, trainer_bytes
+
+SHAPES = {"0.6B": (1024, 3072, 28, 16), "1.7B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}
+H100, RTX_4090 = Gpu(78 * GIB, 79 * GIB), Gpu(23 * GIB, 24 * GIB)
+
+
+def plan_for(shape, max_tokens=4096, **sections):
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    config = Qwen3Config(
+        **dict(zip(names, SHAPES[shape], strict=True)),
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    settings = tiny.config(rollout={"max_tokens": max_tokens}, **sections)
+    task = SimpleNamespace(prompt_ids=np.zeros(200))
+    return Plan(settings, ModelSource(shape, None, config, None, ()), [task], {}, 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "gpu", "ranks", "recomputes"),
+    [
+        ("0.6B", H100, 1, False),
+        ("1.7B", H100, 1, True),
+        ("0.6B", RTX_4090, 1, True),
+        ("4B", H100, 4, True),
+    ],
+)
+def test_trainer_and_actor_fit_together_with_no_tuning(shape, gpu, ranks, recomputes):
+    plan = plan_for(shape)
+    sizing = size_for(plan, ranks, gpu)
+    trainer = sizing.trainer
+    assert (sizing.backend, trainer.precision, trainer.compile) == ("vllm", "bfloat16", True)
+    assert trainer.activation_checkpointing == recomputes
+    assert trainer.pack_length % 128 == 0 and trainer.pack_length >= 4296
+    assert sizing.kv_cache_tokens >= sizing.max_sequence_length == 4296
+    actor = sizing.actor_gpu_share * gpu.total_bytes
+    assert sizing.kv_cache_bytes + 2 * parameter_count(plan.model) < actor
+    assert actor + trainer_bytes(plan, trainer, ranks) <= gpu.free_bytes + 1
+
+
+def test_a_cached_token_of_the_smallest_qwen3_takes_112_kib():
+    sizing = size_for(plan_for("0.6B", actor={"kv_cache_gib": 7}), 1, H100)
+    assert sizing.kv_cache_tokens == 7 * GIB // (112 * 1024)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_figures():
+    with pytest.raises(ConfigError, match=r"4B and its actor need about \d+ GiB.* has 23 GiB free"):
+        size_for(plan_for("4B"), 1, RTX_4090)
+
+
+def test_without_a_gpu_nothing_needs_vllm():
+    sizing = size_for(plan_for("0.6B", 16), 1, None)
+    assert (sizing.backend, sizing.trainer.precision, sizing.trainer.compile) == (
+        "embedded",
+        "float32",
+        False,
+    )
+    assert sizing.trainer.pack_length == 2048

@@ -1,0 +1,181 @@
+"""The stream and the player, driven through their edge cases by a scripted sampler."""
+
+import asyncio
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from open_rl import Episode
+from open_rl.config import RolloutConfig
+from open_rl.episode import Score, Task
+from open_rl.errors import ActorError, RolloutError
+from open_rl.rollout.metrics import step_metrics
+from open_rl.rollout.player import CacheBudget, Player
+from open_rl.rollout.sampler import Sampling
+from open_rl.rollout.stream import Cursor, RolloutStream
+
+SAMPLING = Sampling(max_tokens=40, stop_ids=(0,))
+TASKS = [Task(f"row {i}", "", {}, np.full(10, i)) for i in range(7)]
+
+
+async def ticks(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+class Scripted:
+    """A sampler whose replies take a tick per token, and a scorer that ties on some groups."""
+
+    def __init__(self, seed=0, tie_rate=0.0, version=0):
+        self.version, self.tie_rate, self.rng = version, tie_rate, np.random.default_rng(seed)
+        self.started = self.running = self.most_running = 0
+
+    async def generate(self, prompt_ids, sampling, seed):
+        first, length = self.version, min(self.rng.geometric(0.1), sampling.max_tokens)
+        self.started, self.running = self.started + 1, self.running + 1
+        self.most_running = max(self.most_running, self.running)
+        await ticks(length)
+        self.running -= 1
+        return Episode(
+            prompt_ids, [1] * length, [0] * length, policy_versions=(first, self.version)
+        )
+
+    async def score(self, task, episodes):
+        tie = self.rng.random() < self.tie_rate
+        return [Score(None if i == 2 else 0 if tie else i) for i in range(len(episodes))]
+
+    def stream(self, config, steps, cursor=None, tokens=10**6, requests=10**6):
+        budget = CacheBudget(tokens, requests)
+        player = Player(self, budget, self, str, SAMPLING, config.samples_per_prompt)
+        return RolloutStream(
+            player, TASKS, config, seed=0, last_step=steps, cursor=cursor or Cursor()
+        )
+
+
+def train(sampler, config, steps, *, train_ticks=0, stop=None, **options):
+    async def loop():
+        stream, taken = sampler.stream(config, steps, **options), []
+        while sampler.version < (stop or steps):
+            taken.append(await asyncio.wait_for(stream.next_step(), 10))
+            await ticks(train_ticks)
+            sampler.version += 1
+            stream.wake()
+        return taken
+
+    return asyncio.run(loop())
+
+
+configs = st.builds(
+    RolloutConfig,
+    prompts_per_step=st.integers(1, 4),
+    samples_per_prompt=st.integers(2, 3),
+    max_staleness=st.integers(0, 4),
+    refill=st.integers(0, 3),
+    drop_equal_rewards=st.booleans(),
+)
+tie_rates = st.sampled_from([0, 0.3, 0.8, 1])
+
+
+@given(configs, st.integers(0, 99), tie_rates, st.integers(0, 60), st.integers(1, 40))
+def test_staleness_is_bounded_and_every_sample_is_accounted_for(
+    config, seed, ties, delay, requests
+):
+    sampler = Scripted(seed, ties)
+    steps = train(sampler, config, 8, train_ticks=delay, requests=requests)
+    reported = []
+    for number, step in enumerate(steps, 1):
+        metrics = step_metrics(step)
+        for group in step.kept.values():
+            assert all(
+                number - 1 - e.policy_versions[0] <= config.max_staleness for e in group.episodes
+            )
+        assert metrics.get("staleness/max", 0) <= config.max_staleness
+        # A step is short only once the refill bound is spent.
+        short = config.prompts_per_step - len(step.kept)
+        assert (
+            short == 0 or 0 < short <= len(step.dropped) - config.refill * config.prompts_per_step
+        )
+        assert (
+            len(step.dropped)
+            <= (config.refill + config.max_staleness + 1) * config.prompts_per_step
+        )
+        reported += [*step.kept, *step.dropped]
+        assert sorted(reported + step.cursor.pending) == list(range(step.cursor.next_draw))
+        fates = sum(value for name, value in metrics.items() if name.startswith("samples/"))
+        assert fates == (len(step.kept) + len(step.dropped)) * config.samples_per_prompt
+    assert steps[-1].cursor.pending == []
+    assert sampler.started == len(reported) * config.samples_per_prompt
+    assert sampler.most_running <= max(requests, config.samples_per_prompt)
+
+
+@given(configs, st.integers(0, 99), tie_rates, st.integers(1, 7))
+def test_a_resumed_stream_loses_and_repeats_no_prompt(config, seed, ties, stop):
+    before = train(Scripted(seed, ties), config, 8, stop=stop)
+    after = train(Scripted(seed + 1, ties, version=stop), config, 8, cursor=before[-1].cursor)
+    groups = [pair for step in before + after for pair in (step.kept | step.dropped).items()]
+    assert len({draw for draw, _ in groups}) == len(groups)
+    assert sorted([draw for draw, _ in groups] + after[-1].cursor.pending) == list(
+        range(after[-1].cursor.next_draw)
+    )
+    per_epoch = Counter((draw // len(TASKS), group.task.origin) for draw, group in groups)
+    assert set(per_epoch.values()) == {1}
+
+
+def test_staleness_keeps_the_sampler_fuller_than_one_step():
+    def most_running(staleness):
+        sampler = Scripted()
+        train(
+            sampler,
+            RolloutConfig(prompts_per_step=2, samples_per_prompt=2, max_staleness=staleness),
+            9,
+        )
+        return sampler.most_running
+
+    assert (most_running(0), most_running(3)) == (4, 16)
+
+
+def test_concurrency_fits_the_cache_and_grows_when_replies_prove_short():
+    config = RolloutConfig(prompts_per_step=8, samples_per_prompt=2)
+    room = 2 * (10 + 2 * SAMPLING.max_tokens)  # For two groups of the longest replies.
+    cold, warm = Scripted(), Scripted()
+
+    async def first_tick():
+        stream = cold.stream(config, 9, tokens=room)
+        await ticks(3)
+        del stream
+
+    asyncio.run(first_tick())
+    train(warm, config, 9, tokens=room)
+    assert cold.started == 4
+    assert 8 <= warm.most_running <= 20
+
+
+def test_the_reward_mean_covers_dropped_groups():
+    config = RolloutConfig(prompts_per_step=4, samples_per_prompt=2, max_staleness=0)
+    (step,) = train(Scripted(tie_rate=0.6), config, 1)
+    assert step.dropped
+    assert step_metrics(step)["reward/mean"] == pytest.approx(0.5 * 4 / (4 + len(step.dropped)))
+
+
+def test_a_failing_sampler_ends_the_stream_with_its_error():
+    class Dying(Scripted):
+        async def generate(self, *args):
+            if self.started == 20:
+                raise ActorError("gone")
+            return await super().generate(*args)
+
+    with pytest.raises(ActorError, match="gone"):
+        train(Dying(), RolloutConfig(prompts_per_step=2, samples_per_prompt=2), 20)
+
+
+def test_forgetting_to_publish_weights_is_an_error_and_not_a_hang():
+    async def two_steps():
+        stream = Scripted().stream(RolloutConfig(max_staleness=0), 5)
+        await stream.next_step()
+        await stream.next_step()
+
+    with pytest.raises(RolloutError, match="publish them after every step"):
+        asyncio.run(two_steps())
