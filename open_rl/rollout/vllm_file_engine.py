@@ -41,6 +41,10 @@ class FileEngine(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
+        # No weight arrives under a tied head's name, so the reload leaves its repacked copy stale.
+        if self.model_config.hf_config.tie_word_embeddings:
+            head = self.model.lm_head
+            head.quant_method.process_weights_after_loading(head)
 
     def shutdown(self) -> None:
         pass
