@@ -99,8 +99,8 @@ class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 8
     samples_per_prompt: Annotated[int, Field(ge=2)] = 16
     max_tokens: PositiveInt = 512
-    # vLLM raises lower temperatures to 0.01, which the loss would not know.
-    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    # vLLM raises lower temperatures to 0.01, which the loss would not know, and refuses higher.
+    temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
     max_staleness: NonNegativeInt = 4
     drop_equal_rewards: bool = True
     refill: NonNegativeInt = 4
@@ -190,7 +190,7 @@ class ActorConfig(Section):
 class EvalConfig(Section):
     every: PositiveInt | None = 50
     samples_per_prompt: PositiveInt = 1
-    temperature: NonNegativeFloat | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: NonNegativeInt = 0
     max_tokens: PositiveInt | None = None

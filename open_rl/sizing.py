@@ -47,6 +47,7 @@ class Sizing:
     max_requests: int
     kv_cache_bytes: int
     kv_cache_tokens: int
+    # Of vLLM's weights and cache. It refuses to start unless this much of the GPU is free.
     actor_gpu_share: float
 
 
@@ -104,7 +105,7 @@ def size_for(plan: Plan, ranks: int, gpu: Gpu | None) -> Sizing:
                 f"{gpu.free_bytes / GIB:.0f} GiB free. Use more GPUs, a lower rollout.max_tokens "
                 "or optim.name=sgd; or set actor.kv_cache_gib to try in spite of this estimate"
             )
-        share = (actor_bytes + cache) / gpu.total_bytes
+        share = (actor_bytes - _VLLM_OVERHEAD + cache) / gpu.total_bytes
     backend = config.actor.backend or ("vllm" if gpu else "embedded")
     return Sizing(trainer, backend, longest, requests, int(cache), int(cache // token_bytes), share)
 

@@ -46,8 +46,8 @@ def test_trainer_and_actor_fit_together_with_no_tuning(shape, gpu, ranks, recomp
     assert trainer.pack_length % 128 == 0 and trainer.pack_length >= 4296
     assert sizing.kv_cache_tokens >= sizing.max_sequence_length == 4296
     actor = sizing.actor_gpu_share * gpu.total_bytes
-    assert sizing.kv_cache_bytes + 2 * parameter_count(plan.model) < actor
-    assert actor + trainer_bytes(plan, trainer, ranks) <= gpu.free_bytes + 1
+    assert actor == pytest.approx(sizing.kv_cache_bytes + 2 * parameter_count(plan.model))
+    assert actor + trainer_bytes(plan, trainer, ranks) <= gpu.free_bytes - 3 * GIB
 
 
 def test_a_cached_token_of_the_smallest_qwen3_takes_112_kib():

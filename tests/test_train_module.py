@@ -198,7 +198,7 @@ def test_four_ranks_give_the_gradients_and_metrics_of_one_loop(tiny_model, tmp_p
     ]:
         model = reference.load(tiny_model(kind))
         noise = 0.5 if sizing.precision == "float32" else 0
-        episodes, advantages = reference.random_episodes(model, seed=3, groups=4, noise=noise)
+        episodes, advantages = reference.random_episodes(model, seed=3, groups=5, noise=noise)
         options = (rank_batches(episodes, advantages, n, ranks=4) for n in range(80, 1024))
         batches = next(
             o for o in options if sum(p.targets.any() for b in o for p in b["packs"]) == packs

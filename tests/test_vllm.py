@@ -7,6 +7,7 @@ import stat
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -90,7 +91,7 @@ def test_every_parameter_reaches_a_warm_engine(kind, tiny_model, tmp_path):
             await update(version)
             assert await gap() < 1e-3
 
-        replies = [sampler.generate(prompt, Sampling(200, (), 5.0), 0) for _ in range(64)]
+        replies = [sampler.generate(prompt, Sampling(200, ()), 0) for _ in range(64)]
         jobs = [asyncio.create_task(reply) for reply in replies]
         await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
         await update(99)
@@ -155,6 +156,20 @@ def test_a_sampler_that_computes_another_model_stops_the_first_step(tiny_model, 
     error = tiny.open_rl("train", config, status=1).stderr
     assert "ParityError" in error and "at step 1" in error and "check actor.vllm_args" in error
     assert not list((tmp_path / "run" / "checkpoints").iterdir())
+
+
+def test_the_cuda_ipc_message_is_one_that_vllm_reads(monkeypatch):
+    """Only its form: the handles themselves are covered where there is a GPU."""
+    from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
+
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    monkeypatch.setattr(transfer, "reduce_tensor", lambda weight: (None, (weight.numel(),)))
+    cuda = Mock(**{"get_device_properties.return_value.uuid": "gpu-0"})
+    monkeypatch.setattr(transfer, "torch", Mock(cuda=cuda))
+    with transfer.by_cuda_ipc({"w": torch.zeros(2, 3, dtype=torch.bfloat16)}) as info:
+        read = IPCWeightTransferUpdateInfo(**json.loads(json.dumps(info)))
+    assert (read.names, read.dtype_names, read.shapes) == (["w"], ["bfloat16"], [[2, 3]])
+    assert read.ipc_handles == [{"gpu-0": (6,)}]
 
 
 @pytest.mark.gpu

@@ -19,14 +19,8 @@ class VLLMSampler:
 
     def __init__(self, socket: Path, timeout: float) -> None:
         self.version = 0
-        self._timeout = timeout
+        self._socket, self._timeout = socket, timeout
         self._last_answer = 0.0
-        self._session = aiohttp.ClientSession(
-            "http://vllm",
-            # A kept connection races with the server closing it; a new one costs microseconds.
-            connector=aiohttp.UnixConnector(str(socket), limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(),
-        )
 
     async def connect(self) -> None:
         """Waits until the server is up."""
@@ -82,8 +76,15 @@ class VLLMSampler:
         return request.result()
 
     async def _send(self, route: str, body: Any) -> Any:
+        # A kept connection would race with the server closing it, and a new one costs little.
+        connector = aiohttp.UnixConnector(str(self._socket))
         try:
-            async with self._session.post(route, json=body) as response:
+            async with (
+                aiohttp.ClientSession(
+                    connector=connector, timeout=aiohttp.ClientTimeout()
+                ) as session,
+                session.post(f"http://vllm{route}", json=body) as response,
+            ):
                 if not response.ok:
                     raise ActorError(f"vLLM refused {route}: {await response.text():.400}")
                 return await response.json()

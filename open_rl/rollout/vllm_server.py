@@ -46,7 +46,7 @@ def start_server(plan: Plan, sizing: Sizing, private: Path, log: Path) -> Child:
         options["load-format"] = "dummy"
     if on_gpu:
         env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA IPC handles travel pickled.
-        options["gpu-memory-utilization"] = f"{min(sizing.actor_gpu_share, 0.95):.3f}"
+        options["gpu-memory-utilization"] = f"{max(sizing.actor_gpu_share, 0.01):.3f}"
     else:
         env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # The trainer uses the same cores.
         options["worker-extension-cls"] = "open_rl.rollout.vllm_file_engine.WorkerExtension"
