@@ -2,9 +2,12 @@
 
 import pickle
 import sys
+import warnings
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from torch.nn.attention import flex_attention
 
 import reference
 from open_rl import GRPOTrainModule, ModelSource
@@ -12,6 +15,11 @@ from open_rl import GRPOTrainModule, ModelSource
 if __name__ == "__main__":
     exchange, results = Path(sys.argv[1]), []
     dist.init_process_group("gloo")
+    # The GPU's path on a CPU: FlexAttention has no CPU kernel for its backward pass, but without
+    # Inductor it has a reference one. It warns if a block falls out of compilation.
+    flex_attention._validate_device = lambda *_: None
+    torch.compiler.set_stance(force_backend="aot_eager")
+    warnings.filterwarnings("error", "flex_attention called without torch.compile")
     for config, sizing, batches in pickle.loads(exchange.read_bytes()):
         module = GRPOTrainModule(config, ModelSource.open(config.model), sizing)
         metrics = module.accumulate_gradients(batches[dist.get_rank()])

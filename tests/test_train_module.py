@@ -195,11 +195,15 @@ def test_four_ranks_give_the_gradients_and_metrics_of_one_loop(tiny_model, tmp_p
         ("olmo3", "grpo-kl", 5, TrainerSizing(activation_checkpointing=True)),
         ("qwen2", "dapo-kl-uncapped", 5, TrainerSizing(precision="bfloat16")),
         ("qwen3", "grpo", 1, TrainerSizing(precision="bfloat16")),
+        ("olmo3", "dapo", 2, TrainerSizing("cpu", "bfloat16", True, True)),
     ]:
         model = reference.load(tiny_model(kind))
         noise = 0.5 if sizing.precision == "float32" else 0
         episodes, advantages = reference.random_episodes(model, seed=3, groups=5, noise=noise)
-        options = (rank_batches(episodes, advantages, n, ranks=4) for n in range(80, 1024))
+        lengths = range(128, 1024, 128) if sizing.compile else range(80, 1024)
+        options = (
+            rank_batches(episodes, advantages, n, ranks=4, pad=sizing.compile) for n in lengths
+        )
         batches = next(
             o for o in options if sum(p.targets.any() for b in o for p in b["packs"]) == packs
         )

@@ -47,12 +47,14 @@ class GRPOTrainModule(TrainModule):
 
     def _build(self, source: ModelSource, *, trained: bool) -> Policy:
         policy = Policy(source, self.compute_dtype)
+        # Before the checkpoint wrappers go on: compiling one with FSDP's hooks inside it would
+        # fall back to eager mode, where FlexAttention holds every score at once.
+        if self.sizing.compile:
+            policy.apply_compile()
         if not trained:
             policy.to(self.compute_dtype).requires_grad_(False)
         elif self.sizing.activation_checkpointing:
             policy.apply_activation_checkpointing(TransformerActivationCheckpointingMode.full)
-        if self.sizing.compile:
-            policy.apply_compile()
         if get_world_size() > 1:
             mesh = init_device_mesh(self.device.type, (get_world_size(),))
             policy.apply_fsdp(mesh, param_dtype=self.compute_dtype)
