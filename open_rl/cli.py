@@ -83,6 +83,7 @@ def _plan_training(args: argparse.Namespace) -> tuple["Plan", "RunDir"]:
     from open_rl.plan import make_plan
 
     plan = make_plan(config)
+    run_dir.require_same_prompts(plan.prompts_digest)
     if plan.skipped_prompts:
         say(f"Leaving out {plan.skipped_prompts:,} training prompts that are too long.")
     return plan, run_dir

@@ -1,7 +1,10 @@
 """Checks a config against its model, data and rewards, without loading any weights."""
 
 import asyncio
+import hashlib
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -40,6 +43,14 @@ class Plan:
     def longest_evaluated(self) -> int:
         reply = self.config.eval_max_tokens
         return max((len(t.prompt_ids) + reply for t in chain(*self.eval.values())), default=0)
+
+    @cached_property
+    def prompts_digest(self) -> str:
+        """Identifies the training prompts and their order. Answers may be corrected under it."""
+        digest = hashlib.sha256()
+        for task in self.train:
+            digest.update(json.dumps(task.prompt, sort_keys=True, default=str).encode())
+        return digest.hexdigest()
 
     def scorer(self) -> Scorer:
         columns = dict.fromkeys(name for task in self.tasks for name in task.columns)

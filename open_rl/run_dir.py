@@ -29,6 +29,7 @@ class RunDir:
         self.path = Path(path).expanduser()
         self.format = self.path / "format.json"
         self.config = self.path / "config.yaml"
+        self.prompts_digest = self.path / "prompts.sha256"
         self.metrics = self.path / "metrics.jsonl"
         self.rollouts = self.path / "rollouts"
         self.checkpoints = self.path / "checkpoints"
@@ -87,10 +88,19 @@ class RunDir:
                 f"it, or choose another run_dir:{listing(changes)}"
             )
 
+    def require_same_prompts(self, digest: str) -> None:
+        """A checkpoint holds a place in one shuffle of the prompts, which fits no other list."""
+        if self.saved_checkpoints() and self.prompts_digest.read_text().strip() != digest:
+            raise RunDirError(
+                f"data.train: the prompts have changed since the run in {self.path} began, so it "
+                "would repeat some and skip others. Restore them, or choose another run_dir"
+            )
+
     @contextmanager
-    def claim(self, config: Config) -> Iterator[None]:
+    def claim(self, config: Config, prompts_digest: str) -> Iterator[None]:
         """Holds the folder for one run, and records its format and config."""
         self.require_fit_for(config)
+        self.require_same_prompts(prompts_digest)
         lock = FileLock(self.path / ".lock", blocking=False)
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
@@ -104,6 +114,7 @@ class RunDir:
                 shutil.rmtree(self.description, ignore_errors=True)
             write_whole(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
             write_whole(self.config, dump_config(config))
+            write_whole(self.prompts_digest, prompts_digest + "\n")
             yield
         finally:
             lock.release()

@@ -88,7 +88,7 @@ def test_a_folder_with_the_users_own_files_is_not_overwritten(tmp_path):
 
 def test_which_runs_a_folder_takes(tmp_path):
     run = RunDir(tmp_path)
-    with run.claim(tiny.config()):
+    with run.claim(tiny.config(), "digest"):
         run.require_fit_for(tiny.config(seed=1))  # With no checkpoint, nothing is lost.
     run.hf.mkdir()
     with pytest.raises(RunDirError, match="finished model but no checkpoint"):
@@ -105,6 +105,9 @@ def test_which_runs_a_folder_takes(tmp_path):
     ]:
         with pytest.raises(RunDirError, match=message):
             run.require_fit_for(tiny.config(**changes))
+    run.require_same_prompts("digest")
+    with pytest.raises(RunDirError, match="prompts have changed"):
+        run.require_same_prompts("another")
     run.format.write_text(json.dumps({"version": 99}))
     with pytest.raises(RunDirError, match="format 99"):
         run.require_fit_for(tiny.config())

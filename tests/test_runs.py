@@ -28,6 +28,13 @@ SYNCHRONOUS = {
     "eval": {"every": 4},
     "checkpoint": {"every": 2, "keep": 2},
 }
+FATAL_REWARD = """
+import os
+def fatal(completions, trainer_state):
+    if trainer_state.global_step == 2:
+        os.kill(os.getppid(), 9)
+    return digits(completions)
+"""
 
 
 def rollouts(run, step, folder=""):
@@ -145,6 +152,22 @@ def test_ctrl_c_checkpoints_and_two_ranks_carry_on_and_learn(tiny_model, tmp_pat
     assert len(draws) == len(set(draws)) and metrics[-1]["groups/pending"] == 0
     assert sorted(draws) == list(range(len(draws)))
     assert "lm_head.weight" not in load_file(run / "hf" / "model.safetensors")  # Still tied.
+
+
+def test_a_failure_loses_no_step_and_rewrites_no_checkpoint(tiny_model, tmp_path):
+    """The rollout process dies in the evaluation of the last step, and again on the relaunch."""
+    config, run = tiny.write_run(tmp_path, tiny_model(), steps=2), tmp_path / "run"
+    (tmp_path / "rewards.py").write_text(tiny.DIGITS_REWARD + FATAL_REWARD)
+    command = ["train", config, f"reward={tmp_path / 'rewards.py'}:fatal"]
+    assert "the rollout process died" in tiny.open_rl(*command, status=1).stderr
+    marker = run / "checkpoints" / "step2" / ".metadata.json"
+    written = marker.stat().st_mtime_ns
+    tiny.open_rl(*command, status=1)
+    (tmp_path / "rewards.py").write_text(tiny.DIGITS_REWARD + "fatal = digits")
+    assert "eval at step 2" in tiny.open_rl(*command).stdout
+    assert marker.stat().st_mtime_ns == written and (run / "hf" / "model.safetensors").exists()
+    last = tiny.read_jsonl(run / "metrics.jsonl")[-1]
+    assert last["step"] == 2 and {"loss/total", "eval/test/reward"} <= last.keys()
 
 
 def test_rewards_that_never_differ_end_in_a_named_error(tiny_model, tmp_path):

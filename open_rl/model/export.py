@@ -12,6 +12,18 @@ from olmo_core.distributed.checkpoint import load_keys
 from open_rl.model.source import DESCRIPTION_FILES
 from open_rl.model.weights import hf_name
 
+# Says which checkpoint an export came from.
+_ORIGIN_FILE = "open_rl.json"
+
+
+def _origin(checkpoint: Path, dtype: str) -> str:
+    return json.dumps({"checkpoint": checkpoint.name, "dtype": dtype}) + "\n"
+
+
+def is_exported(checkpoint: Path, out: Path, dtype: str) -> bool:
+    origin = out / _ORIGIN_FILE
+    return origin.is_file() and origin.read_text() == _origin(checkpoint, dtype)
+
 
 def copy_description(source: Path, target: Path) -> None:
     """Copies config and tokenizer as they are, so that whatever read the original reads these."""
@@ -37,6 +49,7 @@ def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str
         new = Path(scratch, "new")
         copy_description(description, new)
         (new / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (new / _ORIGIN_FILE).write_text(_origin(checkpoint, dtype))
         save_torch_state_dict(weights, new)
         if out.exists():
             out.rename(Path(scratch, "old"))

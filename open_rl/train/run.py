@@ -1,8 +1,9 @@
 """`open-rl train`: puts the parts together on OLMo-core's Trainer and runs it."""
 
+import gc
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
@@ -11,7 +12,7 @@ from olmo_core.distributed.utils import get_rank, get_world_size, init_distribut
 from olmo_core.train import Duration, Trainer, TrainerConfig
 from olmo_core.train.callbacks import Callback, GarbageCollectorCallback
 
-from open_rl.model.export import copy_description, export_checkpoint
+from open_rl.model.export import copy_description, export_checkpoint, is_exported
 from open_rl.plan import Plan
 from open_rl.rollout.client import Rollouts
 from open_rl.rollout.records import discard_from
@@ -37,36 +38,39 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=6)
 
 def train(plan: Plan, run_dir: RunDir) -> bool:
     """Trains, or resumes. Returns False if a signal stopped the run before its last step."""
-    config = plan.config
-    with ExitStack() as until_exported:
-        with _process_group(), ExitStack() as until_trained:
+    config, dtype = plan.config, plan.config.checkpoint.export_dtype
+    final = run_dir.checkpoints / f"step{config.steps}"
+    with ExitStack() as stack:
+        with _process_group():
             leader = get_rank() == 0
-            sizing = on_first_rank(lambda: size_run(plan, get_world_size()))
-            on_first_rank(lambda: until_exported.enter_context(run_dir.claim(config)))
-            until_exported.enter_context(log_to_file(run_dir.logs / f"trainer-{get_rank()}.log"))
-            step = max(run_dir.saved_checkpoints(), default=0)
-            if step < config.steps:
-                rollouts = Rollouts(plan, sizing, run_dir.logs, run_dir.rollouts)
-                if leader:
-                    _announce(plan, sizing, step)
-                    discard_from(run_dir.rollouts, step + 1 if step else 0)
-                    if not step:
-                        copy_description(plan.model.folder, run_dir.description)
-                    until_trained.enter_context(rollouts)
-                trainer = _build_trainer(plan, sizing, run_dir, rollouts)
-                trainer.fit()
-                step = trainer.global_step
-                del trainer
+            on_first_rank(lambda: stack.enter_context(run_dir.claim(config, plan.prompts_digest)))
+            stack.enter_context(log_to_file(run_dir.logs / f"trainer-{get_rank()}.log"))
+            exported = is_exported(final, run_dir.hf, dtype)
+            step = config.steps if exported else _fit(plan, run_dir)
         if step < config.steps:
             say(f"Stopped at step {step}. Run the same command to resume.")
-        elif leader:
-            # From the checkpoint, as `open-rl export` does, once the actor has freed its memory.
-            checkpoint = run_dir.saved_checkpoints()[step]
-            export_checkpoint(
-                checkpoint, run_dir.description, run_dir.hf, config.checkpoint.export_dtype
-            )
-            say(f"Finished {step} steps. The model is in {run_dir.hf}")
-    return step == config.steps
+            return False
+        if leader and not exported:
+            gc.collect()  # The Trainer and its callbacks hold each other, and the weights.
+            export_checkpoint(final, run_dir.description, run_dir.hf, dtype)
+        say(f"Finished {step} steps. The model is in {run_dir.hf}")
+    return True
+
+
+def _fit(plan: Plan, run_dir: RunDir) -> int:
+    """Returns the last step taken, which has a checkpoint."""
+    sizing = on_first_rank(lambda: size_run(plan, get_world_size()))
+    step = max(run_dir.saved_checkpoints(), default=0)
+    _announce(plan, sizing, step)
+    rollouts = Rollouts(plan, sizing, run_dir.logs, run_dir.rollouts)
+    if get_rank() == 0:
+        discard_from(run_dir.rollouts, step + 1 if step else 0)
+        if not step:
+            copy_description(plan.model.folder, run_dir.description)
+    with rollouts if get_rank() == 0 else nullcontext():
+        trainer = _build_trainer(plan, sizing, run_dir, rollouts)
+        trainer.fit()
+    return trainer.global_step
 
 
 def _announce(plan: Plan, sizing: Sizing, step: int) -> None:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import ClassVar
 
+from olmo_core.aliases import PathOrStr
 from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import CheckpointerCallback
 
@@ -19,8 +20,11 @@ class CheckpointCallback(CheckpointerCallback):
         super().__init__(save_interval=every, max_checkpoints=keep)
         self._saved_step = 0
 
-    def pre_train(self) -> None:
+    def post_checkpoint_loaded(self, path: PathOrStr) -> None:
         self._saved_step = self.step
+
+    def pre_train(self) -> None:
+        pass
 
     def post_train_batch(self) -> None:
         pass
@@ -33,9 +37,8 @@ class CheckpointCallback(CheckpointerCallback):
         self._save()
 
     def on_error(self, exc: BaseException) -> None:
-        # These arise between updates, and on every rank, so the state is whole. The last step
-        # is left out: with its checkpoint the run would count as done, evaluated or not.
-        if isinstance(exc, RolloutError) and self.step != self.trainer.max_steps:
+        # These arise between updates, and on every rank, so the state is whole.
+        if isinstance(exc, RolloutError):
             self._save()
 
     def _save(self) -> None:
