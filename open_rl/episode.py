@@ -17,6 +17,8 @@ class Task:
     prompt: Prompt
     columns: dict[str, Any]
     prompt_ids: np.ndarray
+    # The prompt ends in <think>, as R1's template makes it, so a reply starts inside that block.
+    opens_reasoning: bool = False
 
 
 @dataclass(slots=True)

@@ -7,7 +7,9 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -84,31 +86,43 @@ class Worker:
             future.set_exception(self._death)
 
 
-async def _serve(target: str, connection: Connection) -> None:
-    instance = None
+def _serve(target: str, connection: Connection) -> None:
+    """Sync methods get the main thread, where users' code may set alarms or run its own loop."""
+    loop, sending, instance = asyncio.new_event_loop(), threading.Lock(), None
 
-    async def answer(call: int, method: str, args: tuple[Any, ...]) -> None:
-        nonlocal instance
+    def answer(call: int, outcome: Callable[[], Any]) -> None:
         try:
-            if method == "__init__":
-                instance, result = resolve_name(target)(*args), None
-            else:
-                result = getattr(instance, method)(*args)
-            connection.send((call, await result if inspect.isawaitable(result) else result, None))
+            message = (call, outcome(), None)
         except OpenRLError as error:
-            connection.send((call, None, error))
+            message = (call, None, error)
         except Exception:
-            connection.send((call, None, RuntimeError(f"in {target}:\n{traceback.format_exc()}")))
+            message = (call, None, RuntimeError(f"in {target}:\n{traceback.format_exc()}"))
+        if inspect.iscoroutine(message[1]):
+            running = asyncio.run_coroutine_threadsafe(message[1], loop)
+            running.add_done_callback(lambda done: answer(call, done.result))
+        else:
+            with sending:
+                connection.send(message)
 
-    readable = asyncio.Event()
-    asyncio.get_running_loop().add_reader(connection.fileno(), readable.set)
-    async with asyncio.TaskGroup() as calls:
-        while await readable.wait():
-            readable.clear()
-            while connection.poll():
-                calls.create_task(answer(*connection.recv()))
+    def invoke(method: str, args: tuple[Any, ...]) -> Any:
+        nonlocal instance
+        if method != "__init__":
+            return getattr(instance, method)(*args)
+        instance = resolve_name(target)(*args)
+        return None
+
+    def run_loop() -> None:
+        try:
+            loop.run_forever()
+        finally:
+            os._exit(1)  # A coroutine called sys.exit(), and its callers must not wait for ever.
+
+    threading.Thread(target=run_loop, daemon=True).start()
+    while True:
+        call, method, args = connection.recv()
+        answer(call, partial(invoke, method, args))
 
 
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[2]), False)
-    asyncio.run(_serve(sys.argv[1], Connection(int(sys.argv[2]))))
+    _serve(sys.argv[1], Connection(int(sys.argv[2])))

@@ -155,6 +155,29 @@ def test_a_reply_that_hangs_math_costs_no_other_reply():
     assert [(s.reward, s.timed_out) for s in scores] == [(1, False), (None, True), (0, False)]
 
 
+def test_a_sync_function_may_run_its_own_loop_and_set_alarms(function):
+    name = function("""
+        import asyncio, signal
+        def f(completions):
+            signal.signal(signal.SIGALRM, print)
+            return asyncio.run(asyncio.sleep(0, [1]))
+    """)
+    assert score([name], ["a"])[0].reward == 1
+
+
+def test_reasoning_that_the_prompt_opened_must_close_before_it_counts(tiny_model, tmp_path):
+    rows = [{"prompt": "q <think>\n", "answer": 18}, {"prompt": "use <think> tags", "answer": 18}]
+    data = {"train": tiny.write_jsonl(tmp_path / "train.jsonl", rows)}
+    plan = make_plan(tiny.config(tiny_model(), data=data, reward="math", rollout={"max_tokens": 8}))
+    episodes = [Episode([1], [], [], completion=t) for t in ("Perhaps 18", "Hm.</think>18")]
+
+    async def rewards():
+        async with plan.scorer() as scorer:
+            return [[s.reward for s in await scorer.score(task, episodes)] for task in plan.train]
+
+    assert asyncio.run(rewards()) == [[0, 1], [1, 1]]
+
+
 def test_async_calls_run_together(function):
     name = function("""
         import asyncio

@@ -30,11 +30,11 @@ def load_tasks(
                 parsed.append((origin, prompt, columns))
             except DataError as error:
                 problems.append(f"{origin}: {error}")
-        encoded = tokenizer(texts, add_special_tokens=False, verbose=False) if texts else {}
-        for (origin, prompt, columns), ids in zip(
-            parsed, encoded.get("input_ids", []), strict=True
-        ):
-            tasks.append(Task(origin, prompt, columns, np.array(ids, np.int32)))
+        encoded = (
+            tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if texts else []
+        )
+        for fields, text, ids in zip(parsed, texts, encoded, strict=True):
+            tasks.append(Task(*fields, np.array(ids, np.int32), text.rstrip().endswith("<think>")))
     if not (tasks or problems):
         problems.append(f"{source.path}: has no rows")
     _add_bos_to_plain_prompts(tasks, tokenizer)

@@ -3,12 +3,13 @@
 import asyncio
 import importlib.util
 import inspect
+import json
 import logging
 import math
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -28,37 +29,59 @@ class RewardFunction:
         candidates = (self._function, type(self._function).__call__)
         return any(map(inspect.iscoroutinefunction, candidates))
 
-    async def score(self, arguments: dict[str, Any], timeout: float) -> list[Score]:
+    def score(
+        self, arguments: dict[str, Any], timeout: float
+    ) -> list[Score] | Awaitable[list[Score]]:
         """A score for each of `arguments["completions"]`. A failure abstains on all of them."""
-        scores = [Score() for _ in arguments["completions"]]
-        logged = defaultdict(list)
-
-        def log_extra(column: str, values: list[Any]) -> None:
-            for score, value in zip(scores, values, strict=True):
-                score.extra[column] = value if isinstance(value, int | float | None) else str(value)
-
-        def log_metric(name: str, value: float) -> None:
-            logged[name].append(float(value))
-
-        arguments = arguments | {"log_extra": log_extra, "log_metric": log_metric}
+        call = _Call(len(arguments["completions"]))
+        arguments = arguments | {"log_extra": call.log_extra, "log_metric": call.log_metric}
         if not any(p.kind == p.VAR_KEYWORD for p in self._parameters.values()):
             arguments = {key: value for key, value in arguments.items() if key in self._parameters}
-        deadline = asyncio.timeout(timeout)
         try:
             rewards = self._function(**arguments)
-            if inspect.isawaitable(rewards):
-                async with deadline:
-                    rewards = await rewards
-            if not hasattr(rewards, "__len__") or len(rewards) != len(scores):
-                raise ValueError(f"expected a list of {len(scores)} rewards, not {rewards!r:.80}")
-            for score, reward in zip(scores, rewards, strict=True):
-                score.reward = _as_reward(reward)
-                score.metrics = {name: fmean(values) for name, values in logged.items()}
+            return (
+                call.wait(rewards, timeout) if inspect.isawaitable(rewards) else call.read(rewards)
+            )
         except Exception as error:
-            if deadline.expired():
-                return [Score(timed_out=True) for _ in scores]
-            return [Score(error=_describe(error)) for _ in scores]
-        return scores
+            return call.fail(error)
+
+
+class _Call:
+    """Gathers what one call logs and returns."""
+
+    def __init__(self, replies: int) -> None:
+        self._scores = [Score() for _ in range(replies)]
+        self._logged: dict[str, list[float]] = defaultdict(list)
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        for score, value in zip(self._scores, values, strict=True):
+            score.extra[column] = json.loads(json.dumps(value, default=str))
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._logged[name].append(float(value))
+
+    def read(self, rewards: Any) -> list[Score]:
+        if not hasattr(rewards, "__len__") or len(rewards) != len(self._scores):
+            raise ValueError(f"expected a list of {len(self._scores)} rewards, not {rewards!r:.80}")
+        for score, reward in zip(self._scores, rewards, strict=True):
+            score.reward = _as_reward(reward)
+            score.metrics = {name: fmean(values) for name, values in self._logged.items()}
+        return self._scores
+
+    async def wait(self, rewards: Awaitable[Any], timeout: float) -> list[Score]:
+        deadline = asyncio.timeout(timeout)
+        try:
+            async with deadline:
+                return self.read(await rewards)
+        except Exception as error:
+            return (
+                [Score(timed_out=True) for _ in self._scores]
+                if deadline.expired()
+                else self.fail(error)
+            )
+
+    def fail(self, error: Exception) -> list[Score]:
+        return [Score(error=_describe(error)) for _ in self._scores]
 
 
 def _as_reward(value: Any) -> float | None:
@@ -100,7 +123,7 @@ def _load_from_file(name: str) -> Callable[..., Any]:
     spec = importlib.util.spec_from_file_location(path.stem, path)
     if not (path.is_file() and spec and spec.loader):
         raise RewardError(f"reward: {file}: no such file")
-    sys.path.append(str(path.parent))  # So that it can import its neighbours.
+    sys.path += [str(path.parent), str(Path.cwd())]  # So that it can import the user's other code.
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(path.stem, module)
     try:

@@ -39,12 +39,15 @@ class Scorer:
     ) -> list[Score]:
         # A built-in gets one reply per call, so that a reply that hangs it costs no other.
         calls = [[episode] for episode in episodes] if pool.builtin else [episodes]
-        results = await asyncio.gather(*(pool.score(self._arguments(task, c)) for c in calls))
+        opening = "<think>" if pool.builtin and task.opens_reasoning else ""
+        results = await asyncio.gather(
+            *(pool.score(self._arguments(task, c, opening)) for c in calls)
+        )
         return [score for scores in results for score in scores]
 
-    def _arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
+    def _arguments(self, task: Task, episodes: Sequence[Episode], opening: str) -> dict[str, Any]:
         """The keyword arguments of a TRL reward function."""
-        texts = [episode.completion for episode in episodes]
+        texts = [opening + episode.completion for episode in episodes]
         messages = [[{"role": "assistant", "content": text}] for text in texts]
         step = episodes[0].policy_versions[0]
         return {name: [task.columns.get(name)] * len(episodes) for name in self._columns} | {
