@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -17,6 +18,9 @@ from open_rl.errors import ConfigError, DataError, RewardError, listing
 from open_rl.model.source import ModelSource
 from open_rl.rewards.builtin import BUILTIN_REWARDS
 from open_rl.rewards.scorer import Scorer
+
+# open-instruct's verifiers whose `ground_truth` is tests or constraints, and not an answer.
+_OTHER_VERIFIERS = re.compile(r"(^|')(ifeval(_old)?|code(_stdio)?|general-\w+)($|')", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         nonlocal skipped
         limit, reason = _prompt_limit(config, model, max_tokens)
         tasks, bad_rows = load_tasks(source, split, data, model.tokenizer)
-        problems.extend(bad_rows + _missing_answers(config, tasks))
+        problems.extend(bad_rows + _unjudgeable(config, tasks))
         long = [task for task in tasks if len(task.prompt_ids) > limit]
         # An evaluation that left prompts out would not be the evaluation it is named for.
         if split == "train" and data.skip_long_prompts and len(long) < len(tasks):
@@ -107,16 +111,23 @@ def _prompt_limit(config: Config, model: ModelSource, max_tokens: int) -> tuple[
     return room, f"replies of {max_tokens:,} leave {room:,} of {context}"
 
 
-def _missing_answers(config: Config, tasks: list[Task]) -> list[str]:
-    """A built-in abstains on a row with no answer, so it is bad unless a function can judge it."""
-    if not any(reward.name in BUILTIN_REWARDS for reward in config.reward):
+def _unjudgeable(config: Config, tasks: list[Task]) -> list[str]:
+    """Rows that a built-in reward would get wrong, or that no reward could judge."""
+    builtin = [reward.name in BUILTIN_REWARDS for reward in config.reward]
+    if not any(builtin):
         return []
+    problems = [
+        f"{task.origin}: its dataset, {name}, needs a verifier that is not built in; "
+        "remove such rows, or score all rows with a function of your own"
+        for task in tasks
+        if _OTHER_VERIFIERS.search(name := str(task.columns.get("dataset")))
+    ]
+    # A built-in abstains on a row with no answer, which is fine if a function judges that row.
     missing = [task for task in tasks if not reference_answers(task.columns)]
-    has_function = any(reward.name not in BUILTIN_REWARDS for reward in config.reward)
-    if has_function and len(missing) < len(tasks):
-        return []
-    cause = f"no answer to check against: none of {', '.join(ANSWER_COLUMNS)} has text or a number"
-    return [f"{task.origin}: {cause}" for task in missing]
+    if all(builtin) or len(missing) == len(tasks):
+        cause = f"none of {', '.join(ANSWER_COLUMNS)} has text or a number"
+        problems += [f"{task.origin}: no answer to check against: {cause}" for task in missing]
+    return problems
 
 
 async def _try_rewards(plan: Plan) -> None:

@@ -80,6 +80,8 @@ def test_parquet_gzip_and_dataset_repositories(tmp_path):
         ({"messages": json.dumps(USER), "ground_truth": 0}, USER, ["0"]),
         ({"prompt": [{**USER[0], "name": None}], "solution": "x"}, USER, ["x"]),
         ({"prompt": USER, "reward_model": {"ground_truth": "34"}}, USER, ["34"]),
+        ({"prompt": repr(USER), "answer": 1}, USER, ["1"]),
+        ({"prompt": json.dumps(USER, indent=1), "answer": 1}, USER, ["1"]),
         ({"prompt": "q", "answer": 5.0}, "q", ["5"]),
         ({"question": "q", "answer": "9 + 9 = <<9+9=18>>18\n#### 18"}, USER, ["18"]),
         ({"problem": "q", "solution": "long", "answer": "\\frac12"}, USER, ["\\frac12"]),
@@ -160,9 +162,15 @@ def test_every_bad_row_is_named_in_one_pass(plan):
         ("a.csv", 'question,answer\n"q,1\nr,2\n', "line 2: not valid CSV"),
         ("a.csv", "question,answer,answer\nq,1,2\n", "same name"),
         ("a.parquet", "not parquet", "Parquet"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:10] + b"\xff" * 9, "decompressing"),
+        (
+            "a.csv",
+            "question,answer,dataset\nq,1,gsm8k\nq,{},ifeval\n",
+            "line 3: its dataset, ifeval",
+        ),
         ("a.xlsx", "", "unknown file type"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_file_is_named(plan, name, content, message):
     with pytest.raises(DataError, match=rf"{name}.*{message}"):

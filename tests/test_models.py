@@ -128,6 +128,7 @@ def test_every_declared_stop_token_is_known(tiny_model):
         ({"model_type": "qwen3_moe", "architectures": None}, "model_type qwen3_moe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_size": "wide"}, "hidden_size"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
     ],

@@ -1,7 +1,10 @@
 """Finds the prompt and the reference answer in the row forms that people have."""
 
+import ast
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from open_rl.config import DataConfig
@@ -12,6 +15,7 @@ from open_rl.errors import DataError
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
 def parse_row(row: Any, config: DataConfig) -> tuple[Prompt, dict[str, Any]]:
@@ -59,11 +63,8 @@ def _is_blank(value: Any) -> bool:
 
 def _parse_prompt(value: Any, column: str, config: DataConfig) -> Prompt:
     if isinstance(value, str):
-        if column == "messages" or value.lstrip().startswith('[{"'):
-            try:
-                value = json.loads(value)
-            except (ValueError, RecursionError):
-                raise DataError(f"{column} is neither a list of messages nor JSON") from None
+        if column == "messages" or _MESSAGES_AS_TEXT.match(value):
+            value = _decode_messages(value, column)
         elif column == "prompt" and not (config.wrap_prompts or config.system_prompt):
             return value  # As in TRL, a plain `prompt` is continued, not answered.
         else:
@@ -79,6 +80,14 @@ def _parse_prompt(value: Any, column: str, config: DataConfig) -> Prompt:
     if config.system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.system_prompt})
     return messages
+
+
+def _decode_messages(text: str, column: str) -> Any:
+    """A table holds a list as JSON or, when pandas wrote it, as a Python literal."""
+    for decode in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return decode(text.strip())
+    raise DataError(f"{column} is text that does not parse as a list of messages")
 
 
 def _parse_message(message: Any, where: str) -> dict[str, Any]:

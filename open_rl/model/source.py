@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
 from open_rl.errors import ModelError
@@ -54,7 +55,7 @@ class ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = folder / "generation_config.json"
             defaults = json.loads(generation.read_bytes()) if generation.exists() else {}
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, StrictDataclassError) as error:
             raise ModelError(f"model: {name} is not a Hugging Face model: {error}") from None
         declared = (
             tokenizer.eos_token_id,
