@@ -1,6 +1,7 @@
 """Child processes that cannot outlive their parent."""
 
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 # Set by torchrun for the trainer's ranks. A child that saw them would try to join.
-_RANK_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_",
-    "TORCHELASTIC_",
-)
+_RANK_VARIABLES = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 
 
 class Finalizer:
@@ -47,7 +41,7 @@ class Child:
         pass_fds: Sequence[int] = (),
     ) -> None:
         self.log = log
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_RANK_VARIABLES)}
+        inherited = {k: v for k, v in os.environ.items() if not _RANK_VARIABLES.fullmatch(k)}
         with log.open("ab") if log else nullcontext() as output:
             self.process = subprocess.Popen(
                 command,

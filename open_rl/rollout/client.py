@@ -19,6 +19,8 @@ from open_rl.sizing import Sizing
 from open_rl.worker import Worker
 
 _SERVER_GRACE_SECONDS = 10.0
+# A socket's whole path has at most 107 bytes, and vLLM names its own with UUIDs.
+_MAX_TMPDIR_LENGTH = 50
 
 
 class Rollouts:
@@ -36,7 +38,8 @@ class Rollouts:
         self._logs.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             # Only this user may enter the folder, and so reach the sockets and weights in it.
-            self._private = Path(tempfile.mkdtemp(prefix="open-rl-"))
+            parent = None if len(tempfile.gettempdir()) <= _MAX_TMPDIR_LENGTH else "/tmp"
+            self._private = Path(tempfile.mkdtemp(prefix="open-rl-", dir=parent))
             stack.callback(Finalizer('rm -rf -- "$1"', str(self._private)).run)
             if self._sizing.backend == "vllm":
                 log = self._logs / "vllm.log"
