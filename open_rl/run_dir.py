@@ -16,7 +16,7 @@ from open_rl.errors import RunDirError, listing
 FORMAT_VERSION = 1
 
 # What a resumed run may change: nothing here alters what a step optimises.
-_MAY_CHANGE = {
+_MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("run_dir", "steps", "trainer", "actor", "eval", "checkpoint", "wandb"), True),
     "data": {"eval"},
     "reward": {"__all__": {"timeout", "workers"}},

@@ -91,6 +91,7 @@ def _serve(target: str, connection: Connection) -> None:
     loop, sending, instance = asyncio.new_event_loop(), threading.Lock(), None
 
     def answer(call: int, outcome: Callable[[], Any]) -> None:
+        message: tuple[int, Any, Exception | None]
         try:
             message = (call, outcome(), None)
         except OpenRLError as error:

@@ -1,27 +1,21 @@
-"""Writes the quickstart's problems: read three facts, and report the one that is asked for."""
+"""Writes the quickstart's sums. No pair of numbers is in both files, in either order."""
 
 import json
 import random
+from itertools import combinations
 from pathlib import Path
 
-NAMES = ["Mia", "Tom", "Ava", "Leo", "Zoe", "Sam", "Ben", "Ana", "Max", "Eva"]
-THINGS = ["shells", "books", "coins", "stamps", "cards", "apples"]
-SIZES = {"train": 1000, "test": 128}
-
-
-def problem(rng: random.Random) -> tuple[str, str]:
-    counts = dict(zip(rng.sample(NAMES, 3), rng.sample(range(10, 100), 3), strict=True))
-    things, asked = rng.choice(THINGS), rng.choice(list(counts))
-    facts = " ".join(f"{name} has {count} {things}." for name, count in counts.items())
-    return f"{facts} How many {things} does {asked} have?", str(counts[asked])
+HELD_OUT = 100
 
 
 def main() -> None:
     rng = random.Random(0)
-    for split, size in SIZES.items():
-        rows = (dict(zip(("question", "answer"), problem(rng), strict=True)) for _ in range(size))
+    pairs = [rng.sample(pair, 2) for pair in combinations(range(2, 41), 2)]
+    rng.shuffle(pairs)
+    rows = [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
+    for split, part in {"test": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
         path = Path(__file__).with_name(f"{split}.jsonl")
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        path.write_text("".join(json.dumps(row) + "\n" for row in part))
 
 
 if __name__ == "__main__":

@@ -50,11 +50,13 @@ class SdpaKernel:
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         outputs = []
         for queries, (keys, mask) in zip(q.split(TILE, dim=1), self.tiles, strict=True):
-            tile = (
-                t.transpose(1, 2)
-                for t in (queries, k.index_select(1, keys), v.index_select(1, keys))
+            output = F.scaled_dot_product_attention(
+                queries.transpose(1, 2),
+                k.index_select(1, keys).transpose(1, 2),
+                v.index_select(1, keys).transpose(1, 2),
+                attn_mask=mask,
+                enable_gqa=True,
             )
-            output = F.scaled_dot_product_attention(*tile, attn_mask=mask, enable_gqa=True)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, dim=1)
 

@@ -43,7 +43,9 @@ class Policy(Transformer):
         )
         for index, block in enumerate(self.blocks.values()):
             block.attention = _build_attention(source, index, norm)
-        self.lm_head = TargetHead(**shape, layer_norm=norm, bias=False, init_device="meta")
+        self.lm_head: TargetHead = TargetHead(
+            **shape, layer_norm=norm, bias=False, init_device="meta"
+        )
         # A tied head borrows the embeddings on each call, so there is no second name to untie.
         self.tie_word_embeddings = config.tie_word_embeddings
         if self.tie_word_embeddings:

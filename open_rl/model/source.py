@@ -63,7 +63,9 @@ class ModelSource:
             defaults.get("eos_token_id"),
         )
         stop_ids = {i for ids in declared for i in (ids if isinstance(ids, list) else [ids])}
-        source = cls(name, folder, config, tokenizer, tuple(sorted(stop_ids - {None})))
+        source = cls(
+            name, folder, config, tokenizer, tuple(sorted(i for i in stop_ids if i is not None))
+        )
         source._refuse_unsupported_options()
         return source
 

@@ -92,7 +92,8 @@ class EmbeddedSampler:
     def _step(self, groups: list[_Group]) -> tuple[list[_Request], int]:
         """Samples one token for every request, and returns those that it finishes."""
         tokens: list[int] = []
-        positions, wanted, counts = [], [], []
+        wanted: list[int] = []  # The places in `tokens` whose logits are sampled from.
+        positions, counts = [], []
         for group in groups:
             tokens += (
                 [r.tokens[-1] for r in group.requests] if group.cache.sampled else group.prompt

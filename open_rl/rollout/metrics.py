@@ -50,9 +50,7 @@ def eval_metrics(groups: Sequence[Group], pass_reward: float) -> dict[str, float
     metrics["reply_length"] = fmean(len(episode.reply_ids) for episode in episodes)
     metrics["truncated_fraction"] = fmean(episode.truncated for episode in episodes)
     metrics["abstained_fraction"] = 1 - len(rewards) / len(episodes)
-    if len(episodes[0].score.parts) > 1:
-        metrics |= {f"reward/{label}": mean for label, mean in _part_means(episodes).items()}
-    return metrics
+    return metrics | {f"reward/{label}": mean for label, mean in _part_means(episodes).items()}
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

@@ -120,7 +120,7 @@ class RolloutService:
             name: [await player.start(task, (seed, 1, row)) for row, task in enumerate(tasks)]
             for name, tasks in self._plan.eval.items()
         }
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name in jobs:
             groups = await asyncio.gather(*jobs[name])
             used = {v for group in groups for e in group.episodes for v in e.policy_versions}

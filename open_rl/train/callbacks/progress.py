@@ -1,5 +1,6 @@
 """Shows the run in the terminal: a progress bar, or a line a step where output is a file."""
 
+import re
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from open_rl.terminal import console, say
 
-_EVAL_FIGURES = ("reward", "pass@")
+_SHOWN_OF_EVAL = re.compile(r"eval/[^/]+/(reward|pass@(?!1$)\d+)")
 
 
 @dataclass
@@ -29,7 +30,7 @@ class ProgressCallback(Callback):
         results = [
             f"{name.removeprefix('eval/')} {value:.3f}"
             for name, value in metrics.items()
-            if name.startswith("eval/") and name.split("/")[2].startswith(_EVAL_FIGURES)
+            if _SHOWN_OF_EVAL.fullmatch(name)
         ]
         if results:
             say(f"eval at step {step}: {', '.join(results)}")
