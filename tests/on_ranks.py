@@ -27,4 +27,5 @@ if __name__ == "__main__":
         results.append((metrics, gradients, module.apply_gradients(1e-3)["optim/grad_norm"]))
     if dist.get_rank() == 0:
         exchange.write_bytes(pickle.dumps(results))
+    dist.barrier()
     dist.destroy_process_group()

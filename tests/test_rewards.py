@@ -133,7 +133,7 @@ def test_a_failure_abstains_on_the_whole_reward_and_is_named(body, message, func
 
 @pytest.mark.parametrize(
     ("prefix", "hang"),
-    [("", "9**9**9**9"), ("async ", "await asyncio.sleep(999)"), ("async ", "time.sleep(999)")],
+    [("", "9**9**9**9"), ("async ", "await asyncio.sleep(999)"), ("async ", "await asyncio.sleep(0.2); time.sleep(999)")],
 )
 def test_a_hung_function_is_stopped_and_counted(prefix, hang, function):
     name = function(f"""

@@ -120,4 +120,5 @@ def _process_group() -> Iterator[None]:
         init_distributed(backend, _COLLECTIVE_TIMEOUT)
     yield
     if distributed:
+        dist.barrier()  # A rank that exits while gloo still tidies up a collective aborts.
         dist.destroy_process_group()
