@@ -15,8 +15,9 @@ console = Console(
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Spells out control characters, which a terminal would obey, and any that it cannot show."""
+    text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def say(message: str) -> None:

@@ -168,9 +168,10 @@ def test_every_bad_row_is_named_in_one_pass(plan):
             "question,answer,dataset\nq,1,gsm8k\nq,{},ifeval\n",
             "line 3: its dataset, ifeval",
         ),
+        ("a.csv", "question;answer\nq;3,25\n", "line 2: the comma in 3,25"),
         ("a.xlsx", "", "unknown file type"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(plan, name, content, message):
     with pytest.raises(DataError, match=rf"{name}.*{message}"):

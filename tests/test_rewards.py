@@ -31,6 +31,8 @@ from open_rl.rollout.stream import Cursor, RolloutStream
         ("\\boxed{\\sqrt{8}}", "Thus we get $\\boxed{2\\sqrt{2}}$.", 1),
         ("\\boxed{0.00001}", "1e-05", 1),
         ("\\boxed{70}", "070", 1),
+        ("It is 1200.", "1\xa0200", 1),
+        ("It is 18.", "1\uff18.", 1),
         ("The answer is -3", "3", 0),
         ("#### 3", "-3", 0),
         ("I do not know.", "3", 0),
@@ -133,7 +135,11 @@ def test_a_failure_abstains_on_the_whole_reward_and_is_named(body, message, func
 
 @pytest.mark.parametrize(
     ("prefix", "hang"),
-    [("", "9**9**9**9"), ("async ", "await asyncio.sleep(999)"), ("async ", "await asyncio.sleep(0.2); time.sleep(999)")],
+    [
+        ("", "9**9**9**9"),
+        ("async ", "await asyncio.sleep(999)"),
+        ("async ", "await asyncio.sleep(0.2); time.sleep(999)"),
+    ],
 )
 def test_a_hung_function_is_stopped_and_counted(prefix, hang, function):
     name = function(f"""

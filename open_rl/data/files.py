@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from open_rl.config import DataSource
-from open_rl.data.rows import PROMPT_COLUMNS
+from open_rl.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS
 from open_rl.errors import DataError
 
 Rows = Iterator[tuple[str, Any]]
@@ -97,11 +98,20 @@ def _read_csv(path: Path) -> Rows:
             if any(cells[len(header) :]):
                 problem = f"{len(cells)} cells under {len(header)} columns; quote {delimiter!r}"
                 yield origin, DataError(problem)
+            elif delimiter == ";" and (number := _answer_with_comma(header, cells)):
+                problem = f"the comma in {number} may mark decimals or thousands; write 1234.5"
+                yield origin, DataError(problem)
             elif any(cells) and cells != header:
                 yield (
                     origin,
                     {name: cell for name, cell in zip(header, cells, strict=False) if name},
                 )
+
+
+def _answer_with_comma(header: list[str], cells: list[str]) -> str | None:
+    """Spreadsheets separate by semicolons where the comma is the decimal mark."""
+    answers = (c for name, c in zip(header, cells, strict=False) if name.lower() in ANSWER_COLUMNS)
+    return next((cell for cell in answers if re.fullmatch(r"-?\d[\d.\s]*,\d+", cell)), None)
 
 
 def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 # GSM8K's closing answer line. Elsewhere in a reply, #### is a Markdown heading.
 _MARKED_NUMBER = re.compile(r"####[ \t]*(-?\$?-?\.?\d[\d,./]*)\s*\Z")
+_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(\s\d{3})+(\.\d+)?")
 _SCIENTIFIC = re.compile(r"^(-?[\d.]+)[eE]\+?(-?\d+)$")
 
 
@@ -42,6 +43,10 @@ def _boxed(answer: str) -> str:
 def _parse_reference(answer: str) -> list[Any]:
     from math_verify import parse
 
+    # Numbers as spreadsheets and keyboards write them, which LaTeX would read as products.
+    answer = re.sub(r"\d", lambda digit: str(int(digit[0])), answer).removesuffix(".")
+    if _SPACED_THOUSANDS.fullmatch(answer):
+        answer = "".join(answer.split())
     answer = _SCIENTIFIC.sub(r"\1 \\times 10^{\2}", answer)
     return parse(answer if "\\boxed" in answer else _boxed(answer.strip("$")), parsing_timeout=None)
 

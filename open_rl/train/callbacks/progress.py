@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from datetime import timedelta
 from statistics import fmean
+from typing import ClassVar
 
 from olmo_core.train.callbacks import Callback
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -16,12 +17,17 @@ _SHOWN_OF_EVAL = re.compile(r"eval/[^/]+/(reward|pass@(?!1$)\d+)")
 
 @dataclass
 class ProgressCallback(Callback):
+    priority: ClassVar[int] = 2  # After wandb's login prompt, and before the wait for the sampler.
+
     _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=20))
 
     def post_attach(self) -> None:
         columns = (BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
         self._task = self._bar.add_task("starting", total=self.trainer.max_steps)
+
+    def pre_train(self) -> None:
+        self._bar.update(self._task, completed=self.step)
         self._bar.start()
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
