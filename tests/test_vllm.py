@@ -97,10 +97,13 @@ def test_every_parameter_reaches_a_warm_engine(kind, tiny_model, tmp_path):
         await update(99)
         assert (version, 99) in {episode.policy_versions for episode in await asyncio.gather(*jobs)}
 
-        for process in psutil.Process(server.process.pid).children(recursive=True):
+        engine = psutil.Process(server.process.pid).children(recursive=True)
+        for process in engine:
             process.suspend()
         with pytest.raises(ActorError, match="answered nothing for 1 s"):
             await VLLMSampler(socket, 1).generate(prompt, Sampling(1, ()), 0)
+        for process in engine:
+            process.resume()
 
     async def connected():
         await scenario(VLLMSampler(socket, 300))
@@ -112,7 +115,7 @@ def test_every_parameter_reaches_a_warm_engine(kind, tiny_model, tmp_path):
         try:
             asyncio.run(connected())
         finally:
-            server.stop(grace=1)
+            server.stop()
 
 
 def test_a_run_learns_privately_ends_when_vllm_dies_and_exports_for_vllm(tiny_model, tmp_path):

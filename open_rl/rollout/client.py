@@ -18,7 +18,6 @@ from open_rl.rollout.stream import Cursor
 from open_rl.sizing import Sizing
 from open_rl.worker import Worker
 
-_SERVER_GRACE_SECONDS = 10.0
 # A socket's whole path has at most 107 bytes, and vLLM names its own with UUIDs.
 _MAX_TMPDIR_LENGTH = 50
 
@@ -40,13 +39,13 @@ class Rollouts:
             # Only this user may enter the folder, and so reach the sockets and weights in it.
             parent = None if len(tempfile.gettempdir()) <= _MAX_TMPDIR_LENGTH else "/tmp"
             self._private = Path(tempfile.mkdtemp(prefix="open-rl-", dir=parent))
-            stack.callback(Finalizer('rm -rf -- "$1"', str(self._private)).run)
+            stack.callback(Finalizer('rm -rf -- "$1"', self._private).run)
             if self._sizing.backend == "vllm":
                 log = self._logs / "vllm.log"
                 self._server = vllm_server.start_server(
                     self._plan, self._sizing, self._private, log
                 )
-                stack.callback(self._server.stop, _SERVER_GRACE_SECONDS)
+                stack.callback(self._server.stop)
             self._worker = Worker(
                 "rollout",
                 "open_rl.rollout.service:RolloutService",
@@ -89,7 +88,7 @@ class Rollouts:
             return call.result()
         try:
             while not wait([call], timeout=0.5).done:
-                if (status := self._server.process.poll()) is not None:
+                if (status := self._server.process.returncode) is not None:
                     raise ActorError(f"vLLM exited with status {status}")
             return call.result()
         except ActorError as error:

@@ -9,6 +9,8 @@ from open_rl.plan import Plan
 from open_rl.processes import Child
 from open_rl.sizing import Sizing
 
+# Killed outright, vLLM leaves its shared memory behind.
+_GRACE_SECONDS = 8
 _LOG_TAIL_BYTES = 64 * 1024
 
 
@@ -54,7 +56,9 @@ def start_server(plan: Plan, sizing: Sizing, private: Path, log: Path) -> Child:
         flags.append("--enforce-eager")
     command = [sys.executable, "-P", "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += [f"--{name}={value}" for name, value in options.items()]
-    return Child([*command, *flags, *plan.config.actor.vllm_args], env=env, log=log)
+    return Child(
+        [*command, *flags, *plan.config.actor.vllm_args], env=env, log=log, grace=_GRACE_SECONDS
+    )
 
 
 def last_words(log: Path) -> str:
