@@ -1,6 +1,7 @@
 """Fills in the settings that depend on the hardware, and splits a GPU between its two users."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -54,6 +55,8 @@ class Sizing:
 def size_run(plan: Plan, ranks: int = 1) -> Sizing:
     gpu = Gpu(*torch.cuda.mem_get_info()) if torch.cuda.is_available() else None
     sizing = size_for(plan, ranks, gpu)
+    if gpu is None:
+        require_host_memory(plan, sizing, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     if sizing.backend == "vllm" and not find_spec("vllm"):
         raise ConfigError(
             'actor.backend: vLLM is not installed. Run `pip install ".[vllm]"` in the checkout, '
@@ -110,6 +113,23 @@ def size_for(plan: Plan, ranks: int, gpu: Gpu | None) -> Sizing:
     return Sizing(trainer, backend, longest, requests, int(cache), int(cache // token_bytes), share)
 
 
+def require_host_memory(plan: Plan, sizing: Sizing, memory: int) -> None:
+    """Past this lower bound, the kernel would kill the run with no word of why."""
+    width = getattr(torch, sizing.trainer.precision).itemsize
+    needed = parameter_count(plan.model) * (width + _state_bytes_per_parameter(plan, width))
+    if needed > memory:
+        raise ConfigError(
+            f"{plan.model.name} and its sampler need over {needed / GIB:.0f} GiB, and this machine "
+            f"has {memory / GIB:.0f} GiB and no GPU. Use a smaller model or optim.name=sgd"
+        )
+
+
+def _state_bytes_per_parameter(plan: Plan, width: int) -> int:
+    """Float32 weights and gradients, Adam's two moments, and the KL reference."""
+    adam, reference = plan.config.optim.name == "adamw", plan.config.objective.kl_coef > 0
+    return 8 + 8 * adam + width * reference if plan.train else 0
+
+
 def _pack_lengths(plan: Plan, preferred: Sequence[int], whole_tiles: bool) -> list[int]:
     """Lengths to try, best first: room for the longest episode, and no more than a step's worth."""
     rollout, chosen = plan.config.rollout, plan.config.trainer.pack_length
@@ -136,9 +156,6 @@ def trainer_bytes(plan: Plan, sizing: TrainerSizing, ranks: int) -> int:
         return 0
     model, config = plan.model, plan.model.config
     width, parameters = getattr(torch, sizing.precision).itemsize, parameter_count(model)
-    # Float32 weights and gradients, Adam's two moments, and the KL reference.
-    per_parameter = 8 + 8 * (plan.config.optim.name == "adamw")
-    per_parameter += width * (plan.config.objective.kl_coef > 0)
     # What one block keeps of one token for its backward pass.
     heads = 3 * (config.num_attention_heads + config.num_key_value_heads) * model.head_dim
     block = width * (4 * config.hidden_size + 3 * config.intermediate_size + heads)
@@ -154,4 +171,8 @@ def trainer_bytes(plan: Plan, sizing: TrainerSizing, ranks: int) -> int:
     )
     # A whole copy for the actor is made between steps, in the room that activations leave.
     transient = max(activations + head, width * parameters)
-    return parameters * per_parameter // ranks + transient + _TRAINER_OVERHEAD
+    return (
+        parameters * _state_bytes_per_parameter(plan, width) // ranks
+        + transient
+        + _TRAINER_OVERHEAD
+    )

@@ -10,7 +10,7 @@ import tiny
 from open_rl import ModelSource
 from open_rl.errors import ConfigError
 from open_rl.plan import Plan
-from open_rl.sizing import GIB, Gpu, parameter_count, size_for, trainer_bytes
+from open_rl.sizing import GIB, Gpu, parameter_count, require_host_memory, size_for, trainer_bytes
 
 SHAPES = {"0.6B": (1024, 3072, 28, 16), "1.7B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}
 H100, RTX_4090 = Gpu(78 * GIB, 79 * GIB), Gpu(23 * GIB, 24 * GIB)
@@ -68,3 +68,10 @@ def test_without_a_gpu_nothing_needs_vllm():
         False,
     )
     assert sizing.trainer.pack_length == 2048
+
+
+def test_a_model_too_large_for_the_hosts_memory_is_refused():
+    adam, sgd = plan_for("1.7B"), plan_for("1.7B", optim={"name": "sgd"})
+    require_host_memory(sgd, size_for(sgd, 1, None), 24 * GIB)
+    with pytest.raises(ConfigError, match="need over 32 GiB, and this machine has 24 GiB"):
+        require_host_memory(adam, size_for(adam, 1, None), 24 * GIB)
