@@ -104,6 +104,7 @@ def test_export_writes_any_checkpoint_and_keeps_what_describes_the_model(
     )
     assert GenerationConfig.from_pretrained(out).eos_token_id == [tiny.EOS, tiny.END_OF_TURN]
     assert AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     assert "not an empty folder" in tiny.open_rl("export", run, out, status=1).stderr
     assert (
         "steps 4, 6 only"

@@ -51,6 +51,8 @@ def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str
         (new / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         (new / _ORIGIN_FILE).write_text(_origin(checkpoint, dtype))
         save_torch_state_dict(weights, new)
+        for shard in new.glob("*.safetensors"):  # They are written for their owner alone.
+            shutil.copymode(new / "config.json", shard)
         if out.exists():
             out.rename(Path(scratch, "old"))
         new.rename(out)
