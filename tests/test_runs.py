@@ -41,11 +41,25 @@ def rollouts(run, step, folder=""):
     return tiny.read_jsonl(run / "rollouts" / folder / f"step_{step:06d}.jsonl")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def on_the_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(scope="module")
 def finished(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     config = tiny.write_run(folder, tiny_model("olmo3"), **SYNCHRONOUS, wandb={"mode": "offline"})
     return config, folder / "run", tiny.open_rl("train", config)
+
+
+def test_the_quickstart_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(DOCS.parent)
+    tiny.open_rl("train", "configs/quickstart.yaml", "steps=5", f"run_dir={tmp_path}")
+    before, *_, after = tiny.read_jsonl(tmp_path / "metrics.jsonl")
+    assert after["eval/test/reward"] >= before["eval/test/reward"] + 0.25
 
 
 def test_the_run_folder_and_the_terminal(finished):
