@@ -28,6 +28,12 @@ SYNCHRONOUS = {
     "eval": {"every": 4},
     "checkpoint": {"every": 2, "keep": 2},
 }
+STALLING_REWARD = """
+import time
+def stalling(completions, trainer_state):
+    time.sleep(999 * (trainer_state.global_step == 3))
+    return digits(completions)
+"""
 FATAL_REWARD = """
 import os
 def fatal(completions, trainer_state):
@@ -129,13 +135,16 @@ def test_export_writes_any_checkpoint_and_keeps_what_describes_the_model(
 def test_a_killed_run_resumes_to_the_same_weights_and_evaluation_sways_nothing(finished, tmp_path):
     config, whole, _ = finished
     run = tmp_path / "run"
-    command = ["train", config, f"run_dir={run}", "data.eval=null", "wandb=null"]
-    with live.Run(*command, "steps=500") as first:
+    rewards = tmp_path / "rewards.py"
+    rewards.write_text(tiny.DIGITS_REWARD + STALLING_REWARD)
+    command = ["train", config, f"run_dir={run}", f"reward={rewards}:stalling"]
+    command += ["data.eval=null", "wandb=null"]
+    with live.Run(*command) as first:
         first.wait_for("step 3/")
-        first.process.send_signal(signal.SIGSTOP)
         assert "another run is using" in tiny.open_rl(*command, status=1).stderr
         first.end(signal.SIGKILL)
-    assert re.search("Resuming from step [24]", tiny.open_rl(*command).stdout)
+    rewards.write_text(tiny.DIGITS_REWARD + "stalling = digits")
+    assert "Resuming from step 2" in tiny.open_rl(*command).stdout
     assert [line["step"] for line in tiny.read_jsonl(run / "metrics.jsonl")] == list(range(1, 7))
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step4", "step6"]
     ours, theirs = (load_file(folder / "hf" / "model.safetensors") for folder in (run, whole))
@@ -152,18 +161,26 @@ def test_a_finished_run_is_not_trained_again_or_overwritten(finished, tmp_path):
 
 
 def test_ctrl_c_checkpoints_and_two_ranks_carry_on_and_learn(tiny_model, tmp_path):
-    config, run = tiny.write_run(tmp_path, tiny_model(), steps=24), tmp_path / "run"
+    config, run = (
+        tiny.write_run(tmp_path, tiny_model(), steps=500, rollout={"drop_equal_rewards": False}),
+        tmp_path / "run",
+    )
     with live.Run("train", config) as first:
         first.wait_for("step 2/")
         assert first.end(signal.SIGINT) == 130
     assert not (run / "hf").exists()
-    result = tiny.open_rl("-m", "open_rl", "train", config, launcher=tiny.torchrun(2))
+    steps = tiny.read_jsonl(run / "metrics.jsonl")[-1]["step"] + 30
+    result = tiny.open_rl(
+        "-m", "open_rl", "train", config, f"steps={steps}", launcher=tiny.torchrun(2)
+    )
     assert result.stdout.count("Resuming from step") == 1
     metrics = tiny.read_jsonl(run / "metrics.jsonl")
-    assert [line["step"] for line in metrics] == list(range(25))
+    assert [line["step"] for line in metrics] == list(range(steps + 1))
     assert metrics[-1]["eval/test/reward"] > metrics[0]["eval/test/reward"] + 0.4
     assert 1 <= max(line.get("staleness/max", 0) for line in metrics) <= 4
-    draws = [r["group"] for step in range(1, 25) for r in rollouts(run, step) if not r["sample"]]
+    draws = [
+        r["group"] for step in range(1, steps + 1) for r in rollouts(run, step) if not r["sample"]
+    ]
     assert len(draws) == len(set(draws)) and metrics[-1]["groups/pending"] == 0
     assert sorted(draws) == list(range(len(draws)))
     assert "lm_head.weight" not in load_file(run / "hf" / "model.safetensors")  # Still tied.

@@ -123,8 +123,8 @@ def test_a_run_learns_privately_ends_when_vllm_dies_and_exports_for_vllm(tiny_mo
         tiny.write_run(tmp_path, tiny_model("qwen2"), **EXACT, steps=500),
         tmp_path / "run",
     )
-    with live.Run("train", config, "eval.every=20") as training:
-        training.wait_for("eval at step 20")
+    with live.Run("train", config, "eval.every=30", "rollout.drop_equal_rewards=false") as training:
+        training.wait_for("eval at step 30")
         children = training.process.children(recursive=True)
         (server,) = [p for p in children if any(a.startswith("--uds=") for a in p.cmdline())]
         (private,) = [Path(a[6:]).parent for a in server.cmdline() if a.startswith("--uds=")]
@@ -140,7 +140,7 @@ def test_a_run_learns_privately_ends_when_vllm_dies_and_exports_for_vllm(tiny_mo
         assert training.end(signal.SIGKILL, server) == 1
     assert "ActorError: vLLM" in training.output and not private.exists()
     metrics = tiny.read_jsonl(run / "metrics.jsonl")
-    assert metrics[20]["eval/test/reward"] > metrics[0]["eval/test/reward"] + 0.3
+    assert metrics[30]["eval/test/reward"] > metrics[0]["eval/test/reward"] + 0.3
     assert 1 <= max(line.get("staleness/max", 0) for line in metrics) <= 4
 
     # The run saved itself as it failed. vLLM, cold, reads that checkpoint's export as we do.
