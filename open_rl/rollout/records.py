@@ -37,9 +37,9 @@ def discard_from(folder: Path, first_step: int) -> None:
 
 
 def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
+    # The prompt can be far longer than the replies, so only a group's first line has it.
+    prompt = {"prompt": group.task.prompt, "prompt_ids": group.task.prompt_ids.tolist()}
     for sample, episode in enumerate(group.episodes):
-        # The prompt can be far longer than the replies, so only a group's first line has it.
-        prompt = {"prompt": group.task.prompt, "prompt_ids": episode.prompt_ids.tolist()}
         yield {
             "step": step,
             "group": number,
