@@ -11,7 +11,8 @@ from olmo_core.train.callbacks import SpeedMonitorCallback
 class StepMetricsCallback(SpeedMonitorCallback):
     """Stands in for OLMo-core's speed monitor, which assumes batches of one size."""
 
-    priority: ClassVar[int] = 2  # Its clocks stop before the weight update and the evaluation.
+    # Early, so that time/train omits the weight update, and time/step the evaluation.
+    priority: ClassVar[int] = 2
 
     _asked: float = 0.0
     _received: float = 0.0
