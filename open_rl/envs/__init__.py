@@ -1,0 +1,1 @@
+"""What a policy plays with: environments, tools, and the processes that run them."""
