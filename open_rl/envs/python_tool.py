@@ -1,0 +1,68 @@
+"""A tool with which a policy runs Python in the sandbox."""
+
+import os
+import signal
+import threading
+
+from open_rl.sandbox import Limits, Result, run
+
+LIMITS = Limits(seconds=10, wall_seconds=60, output_bytes=1 << 20)
+_MOST_CHARACTERS = 4000
+
+_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+_slots = threading.BoundedSemaphore(min(_cores, 32))
+
+_REPL = """
+import _ast, sys
+source = sys.stdin.read()
+sys.stderr = sys.stdout
+sys.stdout.reconfigure(line_buffering=True)  # What it printed before meeting a limit is kept.
+main = sys.modules["__main__"] = type(sys)("__main__")
+try:
+    tree = compile(source, "<code>", "exec", _ast.PyCF_ONLY_AST)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
+    exec(compile(tree, "<code>", "exec"), vars(main))
+    if last:
+        sys.displayhook(eval(compile(_ast.Expression(last.value), "<code>", "eval"), vars(main)))
+except BaseException as error:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        raise
+    import linecache, traceback
+    linecache.cache["<code>"] = (len(source), None, source.splitlines(True), "<code>")
+    traceback.print_exception(type(error), error, error.__traceback__.tb_next)
+"""
+
+
+def python(code: str) -> str:
+    """Runs Python code and returns what it prints, and the value of its last expression.
+
+    Each call starts afresh, with only the standard library and no network.
+
+    Args:
+        code: The Python code to run.
+    """
+    with _slots:
+        result = run(_REPL, code, LIMITS)
+    parts = [_shortened((result.stdout + result.stderr).rstrip()), _ending(result)]
+    return "\n".join(filter(None, parts)) or "(no output)"
+
+
+def _shortened(text: str) -> str:
+    if (extra := len(text) - _MOST_CHARACTERS) <= 0:
+        return text
+    half = _MOST_CHARACTERS // 2
+    return f"{text[:half]}\n[{extra:,} characters left out]\n{text[-half:]}"
+
+
+def _ending(result: Result) -> str:
+    if result.limit_met:
+        limit = {
+            "cpu": f"time limit of {LIMITS.seconds:g} s of CPU",
+            "wall": f"time limit of {LIMITS.wall:g} s",
+            "output": f"limit of {LIMITS.output_bytes:,} bytes on output and on each file",
+            "scratch": "limit on files",
+        }[result.limit_met]
+        return f"Stopped at the {limit}."
+    if result.status < 0:
+        return f"Crashed: {signal.strsignal(-result.status)}."
+    return f"Exited with status {result.status}." if result.status else ""

@@ -1,0 +1,109 @@
+"""Writes values as JSON for the other side of the sandbox wall, and reads them back.
+
+Not pickle: whatever a solution sends, reading it gives only plain data. Runs in the sandbox.
+"""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_MUTABLE = (Counter, OrderedDict, defaultdict, dict, list, set, deque, bytearray)
+# How to take each immutable type apart, and put it together again.
+_PARTS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
+    tuple: (list, lambda *items: items),
+    frozenset: (list, lambda *items: frozenset(items)),
+    bytes: (lambda v: [v.hex()], bytes.fromhex),
+    complex: (lambda v: [v.real, v.imag], complex),
+    range: (lambda v: [v.start, v.stop, v.step], range),
+    slice: (lambda v: [v.start, v.stop, v.step], slice),
+    Decimal: (lambda v: [str(v)], Decimal),
+    Fraction: (lambda v: [v.numerator, v.denominator], Fraction),
+    datetime: (lambda v: [v.isoformat()], datetime.fromisoformat),
+    date: (lambda v: [v.isoformat()], date.fromisoformat),
+    time: (lambda v: [v.isoformat()], time.fromisoformat),
+    timedelta: (lambda v: [v.days, v.seconds, v.microseconds], timedelta),
+}
+PLAIN_TYPES = {kind.__name__: kind for kind in (*_MUTABLE, *_PARTS, *_SCALARS)}
+
+
+class Copier:
+    """For one call and its reply. Both sides number the containers of a call alike, so that
+    a change in place, or an argument that comes back, reaches the caller's own object.
+    """
+
+    def __init__(self, refer: Callable[[Any], Any], resolve: Callable[[Any], Any]) -> None:
+        self._refer, self._resolve = refer, resolve
+        self.containers: list[Any] = []
+        self._numbers: dict[int, int] = {}
+
+    def write(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _SCALARS:
+            return value
+        if id(value) in self._numbers:
+            return ["again", self._numbers[id(value)]]
+        if kind in _MUTABLE:
+            self._remember(value)
+            return [kind.__name__, self.contents(value)]
+        if kind in _PARTS:
+            return [kind.__name__, [self.write(part) for part in _PARTS[kind][0](value)]]
+        if kind is type and PLAIN_TYPES.get(name := value.__name__) is value:
+            return ["type", name]
+        return ["other", self._refer(value)]
+
+    def read(self, written: Any) -> Any:
+        if not isinstance(written, list):
+            return written
+        tag, body = written
+        if tag == "again":
+            return self.containers[body]
+        if tag == "type":
+            return PLAIN_TYPES[body]
+        if tag == "other":
+            return self._resolve(body)
+        if (kind := PLAIN_TYPES[tag]) in _PARTS:
+            return _PARTS[kind][1](*map(self.read, body))
+        self._remember(container := kind())
+        self.refill(container, body)
+        return container
+
+    def contents(self, container: Any) -> list[Any]:
+        items = container
+        if isinstance(container, dict):
+            items = [part for pair in container.items() for part in pair]
+        if isinstance(container, defaultdict):
+            items.append(container.default_factory)
+        return [item if type(item) in _SCALARS else self.write(item) for item in items]
+
+    def refill(self, container: Any, contents: list[Any]) -> None:
+        items = [self.read(item) if type(item) is list else item for item in contents]
+        container.clear()
+        if isinstance(container, defaultdict):
+            container.default_factory = items.pop()
+        if isinstance(container, dict):
+            for key, value in zip(items[::2], items[1::2], strict=True):
+                container[key] = value
+        elif isinstance(container, set):
+            container.update(items)
+        else:
+            container.extend(items)
+
+    def _remember(self, container: Any) -> None:
+        self._numbers[id(container)] = len(self.containers)
+        self.containers.append(container)
+
+
+def plain_value(thing: Any) -> Any:
+    """What a named tuple, an IntEnum or the keys of a dict amount to. None for other things."""
+    if isinstance(thing, type({}.keys()) | type({}.items())):
+        return set(thing)
+    if isinstance(thing, str):
+        return str.__str__(thing)
+    if isinstance(thing, dict):
+        return dict(thing)
+    bases: tuple[Any, ...] = (int, float, bytes, tuple, list, set, frozenset, deque)
+    return next((base(thing) for base in bases if isinstance(thing, base)), None)

@@ -1,0 +1,6 @@
+"""Runs Python that nobody has read, under bubblewrap. There is no way to run it without."""
+
+from open_rl.sandbox.bubblewrap import SandboxError
+from open_rl.sandbox.programs import Limits, Result, require_sandbox, run, started
+
+__all__ = ["Limits", "Result", "SandboxError", "require_sandbox", "run", "started"]

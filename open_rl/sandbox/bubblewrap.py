@@ -1,0 +1,152 @@
+"""Starts a sandbox: which files it sees, and which user it runs as."""
+
+import json
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+from open_rl.errors import RewardError
+from open_rl.sandbox.syscalls import MACHINES, seccomp_filter
+
+SCRATCH_BYTES = 64 << 20
+START_SECONDS = 60.0
+_NOBODY = 65534
+
+_INSTALL = (
+    "Install it with `apt install bubblewrap`, `dnf install bubblewrap` or, without root, "
+    "`conda install -c conda-forge bubblewrap`"
+)
+_PERMIT = (
+    "It needs bubblewrap 0.5 or later, and the right to make user namespaces. Give Docker "
+    "`--security-opt seccomp=unconfined --security-opt apparmor=unconfined`. On a host, "
+    "`sysctl user.max_user_namespaces` must be above 0, and Ubuntu 24.04 needs an AppArmor "
+    "profile for bwrap. See docs/sandbox.md"
+)
+
+
+class SandboxError(RewardError):
+    """There is no sandbox, or it failed. This says nothing about the program."""
+
+
+class Sandbox:
+    """Runs one program at a time, and ends when `control` closes, as it does with its owner."""
+
+    def __init__(self) -> None:
+        command = _command()
+        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with tempfile.TemporaryFile() as log:
+            with theirs:
+                self.process = _launch(command, theirs.fileno(), log)
+            self.control.settimeout(START_SECONDS)
+            with suppress(OSError):
+                if self.control.recv(16):
+                    return
+            self.process.kill()
+            self.close()
+            log.seek(0)
+            cause = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        raise SandboxError(f"the sandbox did not start ({cause or 'no message'}). {_PERMIT}")
+
+    def close(self) -> None:
+        """Returns when nothing in it runs any more."""
+        with suppress(OSError):
+            self.control.shutdown(socket.SHUT_RDWR)
+        self.control.close()
+        self.process.wait()
+
+
+def _launch(command: list[str], control: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    def spawn(options: list[str], user: int, *files: int) -> subprocess.Popen[bytes]:
+        script = Path(__file__).with_name("first_process.py").read_text()
+        python = ["/python/bin/python", "-BPSs", "-Xutf8", "-c", script]
+        arguments = [control, user, SCRATCH_BYTES, seccomp_filter(platform.machine()).hex()]
+        # No --die-with-parent: it would end the sandbox with the thread that started it.
+        return subprocess.Popen(
+            [*command, *options, *python, *map(str, arguments)],
+            env={},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[control, *files],
+            start_new_session=True,
+        )
+
+    if not _is_real_root():
+        return spawn([], os.getuid())
+    # Root is exempt from RLIMIT_NPROC, also in a user namespace. So the namespace gets a second
+    # user, which the first process becomes once bwrap has mounted what only root can reach.
+    (info, their_info), (gate, their_gate) = socket.socketpair(), socket.socketpair()
+    with info, gate:
+        with their_info, their_gate:
+            files = their_info.fileno(), their_gate.fileno()
+            options = ["--info-fd", str(files[0]), "--userns-block-fd", str(files[1])]
+            options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+            process = spawn(options, _NOBODY, *files)
+        try:
+            with info.makefile("rb") as stream:
+                child = json.load(stream)["child-pid"]
+            for name in ("uid_map", "gid_map"):
+                Path(f"/proc/{child}/{name}").write_text(f"0 0 1\n{_NOBODY} {_NOBODY} 1\n")
+        except ValueError:
+            pass  # bwrap has failed already, and its log says why.
+        except OSError as error:
+            gate.close()
+            process.wait()
+            raise SandboxError(f"root cannot become `nobody` in the sandbox ({error})") from None
+    return process
+
+
+def _is_real_root() -> bool:
+    """The root of a rootless container is an ordinary user to the kernel."""
+    return os.getuid() == 0 and Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]
+
+
+def _command() -> list[str]:
+    if sys.platform != "linux" or platform.machine() not in MACHINES:
+        raise SandboxError(f"running code needs a sandbox: Linux on {' or '.join(MACHINES)}")
+    if not (bwrap := shutil.which("bwrap")):
+        raise SandboxError(f"running code needs a sandbox, and bwrap is not on PATH. {_INSTALL}")
+    size = ["--size", str(SCRATCH_BYTES)] if _limits_tmpfs(bwrap) else []
+    return [
+        *[bwrap, "--unshare-all", "--unshare-user", "--hostname", "sandbox", "--as-pid-1"],
+        *["--new-session", "--cap-drop", "ALL", *_python_files()],
+        *["--dev-bind", "/dev/null", "/dev/null", "--dev-bind", "/dev/urandom", "/dev/urandom"],
+        *["--perms", "1777", *size, "--tmpfs", "/tmp", "--chdir", "/tmp", "--remount-ro", "/"],
+        # The same reply gets the same verdict, whatever order it takes from a set.
+        *["--setenv", "PYTHONHASHSEED", "0"],
+        # Otherwise each thread reserves 64 MB of the memory limit.
+        *["--setenv", "MALLOC_ARENA_MAX", "1"],
+    ]
+
+
+@cache
+def _limits_tmpfs(bwrap: str) -> bool:
+    return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True).stdout
+
+
+@cache
+def _python_files() -> list[str]:
+    """The interpreter, its standard library and the shared libraries, but no installed package."""
+    libraries, inside = Path(os.__file__).parents[1], Path("/python", sys.platlibdir)
+    mapped = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    system = next(Path(name).parent for name in mapped if Path(name).name.startswith("ld-"))
+    # The folders that bwrap makes unasked are closed to `nobody`.
+    options = ["--dir", "/dev", "--dir", "/python", "--dir", "/python/bin"]
+    options += ["--ro-bind", os.path.realpath(sys.executable), "/python/bin/python"]
+    options += ["--ro-bind", str(libraries), str(inside), "--ro-bind", str(system), "/system"]
+    for loader in Path("/").glob("lib*/ld-*.so.*"):
+        options += ["--dir", str(loader.parent), "--ro-bind-try", str(loader), str(loader)]
+    for folder, seen_at in [(libraries, inside), (system, Path("/system"))]:
+        for packages in folder.glob("python*/*-packages"):
+            if packages.resolve().is_relative_to(folder.resolve()):
+                hidden = str(seen_at / packages.resolve().relative_to(folder.resolve()))
+                options += ["--tmpfs", hidden, "--remount-ro", hidden]
+    return [*options, "--setenv", "LD_LIBRARY_PATH", f"{inside}:/system"]

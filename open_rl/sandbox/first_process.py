@@ -1,0 +1,172 @@
+"""Process 1 of a sandbox: it forks once for each program, which spares starting Python again.
+
+It never reads a program or its input, so no program finds those of another in its memory.
+It runs as a script, with the standard library alone.
+"""
+
+import atexit
+import ctypes
+import gc
+import marshal
+import math
+import os
+import resource
+import signal
+import site
+import socket
+import struct
+import sys
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, NoReturn
+
+# Imported once here, instead of by each program.
+_COMMON_MODULES = (
+    "bisect collections copy datetime decimal fractions functools heapq itertools json random re "
+    "string typing"
+)
+_THREADS = 64
+_OPEN_FILES = 64
+_SCRATCH_FILES = 10_000
+# Room for deep recursion. The kernel leaves at least this much free below the stack.
+_STACK_BYTES = 120 << 20
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
+
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+def serve(control: socket.socket, user: int, scratch_bytes: int, seccomp: bytes) -> None:
+    """Each request holds a program's stdin, stdout, stderr, job file and perhaps a channel."""
+    _prepare(user)
+    steps = ctypes.create_string_buffer(seccomp)
+    header = ctypes.create_string_buffer(
+        struct.pack("HP", len(seccomp) // 8, ctypes.addressof(steps))
+    )
+    untouched = os.stat("/tmp").st_ctime_ns
+    gc.freeze()
+    control.send(b"ready")
+    while files := socket.recv_fds(control, 1, 5)[1]:
+        if not (child := os.fork()):
+            try:
+                control.close()
+                _run(_confine(files, ctypes.addressof(header)))
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            finally:
+                os._exit(1)
+        for file in files:
+            os.close(file)
+        status, seconds = _wait(child, control, scratch_bytes)
+        reusable = os.stat("/tmp").st_ctime_ns == untouched
+        control.send(struct.pack("id??", status, seconds, _overfull(scratch_bytes), reusable))
+
+
+def _prepare(user: int) -> None:
+    if user != os.getuid():
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    _set_option(_PR_SET_DUMPABLE, 0)
+    _check_thread_limit()
+    # Process 1 gets only the signals that it handles, so now no program can send it one.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    most = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, most))
+    os.environ.clear()
+    del sys.argv[1:]
+    site.setquit()
+    sys.set_int_max_str_digits(0)
+    for name in _COMMON_MODULES.split():
+        __import__(name)
+
+
+def _check_thread_limit() -> None:
+    before = resource.getrlimit(resource.RLIMIT_NPROC)
+    resource.setrlimit(resource.RLIMIT_NPROC, (1, before[1]))
+    with suppress(BlockingIOError):
+        if not os.fork():
+            os._exit(0)
+        sys.exit("this kernel does not hold this user to RLIMIT_NPROC")
+    resource.setrlimit(resource.RLIMIT_NPROC, before)
+
+
+def _wait(child: int, control: socket.socket, scratch_bytes: int) -> tuple[int, float]:
+    while True:
+        signal.sigtimedwait([signal.SIGCHLD], 0.05)
+        ended, status, usage = os.wait4(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
+        with suppress(BlockingIOError):
+            control.recv(1, socket.MSG_DONTWAIT)
+            os._exit(0)  # The caller has hung up or died. The kernel kills all that is left here.
+        if _overfull(scratch_bytes):
+            os.kill(child, signal.SIGKILL)
+
+
+def _overfull(scratch_bytes: int) -> bool:
+    """No bubblewrap can limit the number of files, and an old one cannot limit their size."""
+    scratch = os.statvfs("/tmp")
+    used = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
+    return used > scratch_bytes or scratch.f_files - scratch.f_ffree > _SCRATCH_FILES
+
+
+def _confine(files: list[int], filter_address: int) -> dict[str, Any]:
+    stdin, stdout, stderr, job_file, *channel = files
+    job: dict[str, Any] = marshal.loads(os.pread(job_file, os.fstat(job_file).st_size, 0))
+    for number, file in enumerate([stdin, stdout, stderr]):
+        os.dup2(file, number)
+    for limit, value in [
+        (resource.RLIMIT_AS, job["memory_bytes"]),
+        (resource.RLIMIT_FSIZE, job["output_bytes"]),
+        # The timer below is more exact, but a program can stop it.
+        (resource.RLIMIT_CPU, math.ceil(job["seconds"]) + 1),
+        (resource.RLIMIT_NPROC, _THREADS),
+        (resource.RLIMIT_NOFILE, _OPEN_FILES),
+        (resource.RLIMIT_CORE, 0),
+    ]:
+        resource.setrlimit(limit, (value, value))
+    _set_option(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, filter_address)
+    os.ftruncate(job_file, 0)  # Tells the caller that any failure from now on is the program's.
+    if channel:
+        os.dup2(channel[0], 3)
+    os.closerange(3 + len(channel), max(files) + 1)
+    signal.setitimer(signal.ITIMER_PROF, job["seconds"])
+    return job
+
+
+def _set_option(option: int, value: int, address: int = 0) -> None:
+    if _prctl(option, value, address, 0, 0):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def _run(job: dict[str, Any]) -> NoReturn:
+    """Does what `python program.py` does, short of the slow dismantling of the interpreter."""
+    for name, code in job["modules"]:
+        sys.modules[name] = ModuleType(name)
+        exec(marshal.loads(code), vars(sys.modules[name]))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    status = 0
+    try:
+        exec(compile(job["source"], "<program>", "exec"), vars(main))
+    except SystemExit as stop:
+        status = stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    if not status and (threading := sys.modules.get("threading")):
+        threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.__stdout__, sys.stderr):
+        if stream and not getattr(stream, "closed", False):
+            stream.flush()
+    vars(main).clear()  # Flushes the files that the program left open.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    _control, _user, _scratch_bytes = map(int, sys.argv[1:4])
+    serve(socket.socket(fileno=_control), _user, _scratch_bytes, bytes.fromhex(sys.argv[4]))

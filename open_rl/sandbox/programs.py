@@ -1,0 +1,172 @@
+"""Runs a program in an idle sandbox, within limits, and says how it ended."""
+
+import ctypes
+import marshal
+import os
+import signal
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Literal
+
+from open_rl.sandbox.bubblewrap import Sandbox, SandboxError
+
+Limit = Literal["cpu", "wall", "output", "scratch"]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+
+_idle: list[Sandbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@dataclass(frozen=True)
+class Limits:
+    # CPU time, so that a busy machine does not turn a right answer into a timeout.
+    seconds: float = 10.0
+    memory_mb: int = 1024
+    # For stdout, stderr and each file.
+    output_bytes: int = 16 << 20
+    # For a program that sleeps or blocks. By default it follows from `seconds`.
+    wall_seconds: float | None = None
+
+    @property
+    def wall(self) -> float:
+        return 6 * self.seconds + 10 if self.wall_seconds is None else self.wall_seconds
+
+
+@dataclass(frozen=True)
+class Result:
+    """`status` is the exit status, or minus the signal. Lack of memory is a MemoryError."""
+
+    status: int
+    stdout: str
+    stderr: str
+    seconds: float
+    limit_met: Limit | None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0 and self.limit_met is None
+
+    @property
+    def timed_out(self) -> bool:
+        return self.limit_met in ("cpu", "wall")
+
+
+def require_sandbox() -> None:
+    """Raises a SandboxError that says how to get a sandbox, unless one works."""
+    if not (result := run("")).ok:
+        raise SandboxError(f"the sandbox cannot run an empty program: {result}")
+
+
+def run(
+    source: str, stdin: str = "", limits: Limits | None = None, modules: Sequence[ModuleType] = ()
+) -> Result:
+    """Runs `source` as a script. Any thread may call it."""
+    with started(source, stdin, limits or Limits(), modules) as result:
+        return result()
+
+
+@contextmanager
+def started(
+    source: str,
+    stdin: str,
+    limits: Limits,
+    modules: Sequence[ModuleType] = (),
+    channel: socket.socket | None = None,
+) -> Iterator[Callable[[], Result]]:
+    """Gives a function that waits for the result. Leaving the block ends the program.
+
+    The program can import `modules`, which need only the standard library and earlier ones.
+    `channel` becomes its descriptor 3, and is closed here.
+    """
+    job = {
+        "source": source,
+        "modules": [(module.__name__, _compiled(module)) for module in modules],
+        "seconds": max(limits.seconds, 1e-3),
+        "memory_bytes": limits.memory_mb << 20,
+        "output_bytes": limits.output_bytes,
+    }
+    sandbox, reusable = _take_sandbox(), False
+    deadline = time.monotonic() + limits.wall
+
+    def result() -> Result:
+        nonlocal reusable
+        limit: Limit | None = None
+        if report := _await_report(sandbox, deadline):
+            status, seconds, overfull, reusable = struct.unpack("id??", report)
+            if _size(job_file):
+                raise SandboxError(f"the sandbox could not confine a program: {_text(stderr)}")
+            if status == -signal.SIGPROF or seconds > limits.seconds:
+                limit = "cpu"
+            elif status == -signal.SIGXFSZ or _size(stdout) >= limits.output_bytes:
+                limit = "output"
+            elif overfull:
+                limit = "scratch"
+        else:
+            sandbox.close()
+            status, seconds, limit = -signal.SIGKILL, 0.0, "wall"
+        return Result(status, _text(stdout), _text(stderr), seconds, limit)
+
+    with ExitStack() as stack:
+        stack.callback(lambda: _idle.append(sandbox) if reusable else sandbox.close())
+        # Files in memory, not pipes: nobody has to drain them, and RLIMIT_FSIZE bounds them.
+        contents = [stdin.encode(errors="replace"), b"", b"", marshal.dumps(job)]
+        files = [stack.enter_context(_memory_file(content)) for content in contents]
+        _, stdout, stderr, job_file = files
+        numbers = [file.fileno() for file in files] + ([channel.fileno()] if channel else [])
+        try:
+            socket.send_fds(sandbox.control, [b"!"], numbers)
+        except OSError as error:
+            raise SandboxError(f"the sandbox has died ({error})") from None
+        if channel:
+            channel.close()
+        yield result
+
+
+def _take_sandbox() -> Sandbox:
+    with suppress(IndexError):
+        while (sandbox := _idle.pop()).process.poll() is not None:
+            sandbox.close()
+        return sandbox
+    return Sandbox()
+
+
+def _await_report(sandbox: Sandbox, deadline: float) -> bytes | None:
+    sandbox.control.settimeout(max(deadline - time.monotonic(), 1e-3))
+    try:
+        if report := sandbox.control.recv(64):
+            return report
+    except TimeoutError:
+        return None
+    except OSError:
+        pass
+    raise SandboxError("the sandbox died while it ran a program")
+
+
+@cache
+def _compiled(module: ModuleType) -> bytes:
+    return marshal.dumps(compile(Path(str(module.__file__)).read_bytes(), module.__name__, "exec"))
+
+
+def _memory_file(content: bytes) -> IO[bytes]:
+    # Not os.memfd_create, which conda's Python lacks.
+    if (number := _libc.memfd_create(b"sandbox", _MFD_CLOEXEC)) < 0:
+        raise SandboxError(f"cannot make a file in memory: {os.strerror(ctypes.get_errno())}")
+    os.pwrite(number, content, 0)
+    return open(number, "rb", buffering=0)
+
+
+def _size(file: IO[bytes]) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _text(file: IO[bytes]) -> str:
+    return os.pread(file.fileno(), _size(file), 0).decode(errors="replace")
