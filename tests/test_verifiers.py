@@ -1,0 +1,543 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from open_rl.data.rows import reference_answers
+from open_rl.errors import RewardError
+from open_rl.rewards.math import Math
+from open_rl.rewards.shape import Format, Overlong
+from open_rl.rewards.text import F1, Choice, Exact
+from open_rl.rewards.verifier import Reply
+
+
+def reward(verifier, text, answer=None, prompt="", **columns):
+    return verifier.judge(Reply(text, prompt), {"answer": answer, **columns}).reward
+
+
+def cases(by_answer):
+    return [(text, answer) for answer, texts in by_answer.items() for text in texts]
+
+
+RIGHT = {
+    "18": [
+        "So she makes $18 a day.",
+        "She makes 9 * 2 = $<<9*2=18>>18 every day.",
+        "She sells 9 eggs at $2 each, for **$18**.",
+        "9 eggs * $2/egg = $18/day",
+        r"\boxed{\$18}",
+        r"\boxed{\$18.00}",
+        r"$\boxed{18 \text{ dollars per day}}$",
+        r"\boxed{\text{18 dollars}}",
+        r"\boxed{\text{Janet makes } \$18}",
+        r"\boxed{\mathbf{18}}",
+        r"\boxed{18\,\mathrm{cm}^2}",
+        r"\boxed{18 \text{ m/s}}",
+        r"\boxed{18 \frac{\text{km}}{\text{h}}}",
+        r"\boxed{18^\circ}",
+        r"\boxed{18^{\circ}\text{C}}",
+        r"\boxed{18\%}",
+        r"\boxed{18kg}",
+        r"\boxed{x = 18}",
+        r"\boxed{9 \times 2 = 18}",
+        r"\fbox{18}",
+        "The area is 18 m^2.",
+        "The area is 18 cm².",
+        "It is 18°F",
+        "It costs €18.",
+        "It is 18!",
+        "It costs US$18.",
+        "x -> 18",
+        '{"answer": "18"}',
+        r"\boxed{\boxed{18}}",
+        r"\boxed{18 \text{ boys and girls}}",
+        "He came 18th.",
+        "答案是18个。",
+        "<answer>18</answer>",
+        "The answer is 18, since 9 eggs sell for $2 each.",
+        "Answer: 18\nThat is 9 eggs at 2 dollars.",
+        "**Final Answer:** Janet makes $18 every day.",
+        r"Final Answer: The final answer is $18$. I hope it is correct.",
+    ],
+    "42": [
+        "12 + 30 = 42.",
+        "The sum of 12 and 30 is 42",
+        "That is 12 + 30, or 42.",
+        "The total is 42 (12 + 30).",
+        "The total is 42 fruits (12 apples and 30 pears).",
+        "It is 42, not 41.",
+        "It is not 41 or 43, it is 42.",
+        "After day 3, 42 remain.",
+        "3 * 4 = 12, 12 + 30 = 42",
+        "3 * 4 = 12\n12 + 30 = 42",
+        "Apples: 12\nPears: 30\nTotal: 42",
+        "- apples: 12\n- in all:\n- 42",
+        "12 + 30\n= 42",
+        "Answer: 3 * 4 = 12. Then 12 + 30 = 42.",
+        "Answer: 12 apples and 30 pears make 42.",
+        "Answer:\n1. Take 12.\n2. Add 30 to get 42.",
+        "If the answer is 41, one is left. So the answer is 42.",
+        "2x = 84, or x = 42.",
+        "With 3 or more boxes he pays 42.",
+        r"So $42$ is the value of $x$.",
+        r"\[ \text{Total} = 12 + 30 = 42 \text{ apples} \]",
+        "\\[\\begin{aligned} x &= 12 + 30 \\\\ &= 42 \\end{aligned}\\]",
+        r"$\gcd(84, 126) = 42$",
+        r"\( 125 / 3 \approx 42 \)",
+        r"\boxed{42} and again \boxed{42.0}",
+        r"I put it in \boxed{}: \boxed{42}",
+        r"Dividing by 2, \boxed{42}. Check: 42 - 30 = 12.",
+        r"x = -1 or x = 42. It is positive, so \boxed{42}.",
+        r"<think>\boxed{41}, no</think>\boxed{42}",
+        r"\boxed{\frac{84}{2}}",
+        r"\boxed{\sqrt{1764}}",
+    ],
+    "5": ["#### Step 1\nIt is 5.", "#### 1.\nIt is 5.", "He is a 5-year-old."],
+    "-3": ["It is \u22123.", "x = - 3", "He has -$3.", r"\boxed{-\$3}", "negative 3", "#### -3"],
+    "1000": ["3 + 4 = 7\n#### 1,000", r"\boxed{1{,}000}", r"\boxed{1,\!000}", r"\boxed{1\,000}"],
+    "1024": [r"\boxed{2^{10}}", "It is 2^10.", "2**10", r"\boxed{1.024 \times 10^3}"],
+    "1,000": ["It is 1000.", "It is 1 000."],
+    "1800000": ["It is $1.8 million.", r"\boxed{1.8 \text{ million dollars}}"],
+    "2.5": ["It takes 2 1/2 hours.", r"\boxed{2\frac{1}{2}}", "2½", r"\boxed{\dfrac52}"],
+    "25": ["It is 25%, or 1/4.", "25 percent"],
+    r"50\%": ["0.5", "50", "50%", r"\boxed{\frac{1}{2}}"],
+    r"\frac{1}{2}": [r"\boxed{0.5}", "1/2 or 0.5", ".5", r"So \frac{2}{4}", r"\boxed{2^{-1}}"],
+    r"\frac{1}{3}": ["0.333333", r"$\frac{1}{3} \approx 0.33$", r"\boxed{\frac13}, or about 0.33"],
+    "1.414214": [r"\boxed{\sqrt{2}}"],
+    r"Thus we get $\boxed{2\sqrt{2}}$.": [
+        r"\boxed{\sqrt{8}}",
+        "It is 2√2.",
+        "It is 2*sqrt(2).",
+        r"\boxed{2\sqrt2 \text{ cm}}",
+        r"The side is $s = 2\sqrt{2} \approx 2.83$.",
+    ],
+    "1e-05": [r"\boxed{0.00001}", r"\boxed{10^{-5}}"],
+    "0.75": [r"\boxed{.75}", r"\boxed{\frac{3}4}"],
+    "The answer is 5.": ["5"],
+    "March 5": ["It is March 5.", r"\boxed{\text{March } 5}"],
+    "070": [r"\boxed{70}"],
+    "1\xa0200": ["It is 1200."],
+    "1\uff18.": ["It is 18."],
+    r"5 \text{ cm}": ["5", "5 centimetres"],
+    r"4\pi": [r"\boxed{4 \pi \text{ square units}}", "The area is 4π.", "4pi"],
+    "x^2 + 2x + 1": [r"\boxed{(x+1)^2}", "We get x^2 + 2x + 1.", r"So $f(x) = 1 + 2x + x^2$."],
+    "y = 2x + 1": [r"\boxed{y = 1 + 2x}", "The line is $2x - y = -1$."],
+    "ab": [r"\boxed{ba}"],
+    "3 + 4i": [r"\boxed{4\mathrm{i} + 3}"],
+    "3, 4": [r"\boxed{4, 3}", r"\boxed{3} and \boxed{4}", "x = 3 or x = 4", "They are 3 and 4."],
+    r"\pm 2": [r"\boxed{2, -2}", r"\boxed{x = 2 \text{ or } x = -2}"],
+    r"\{1, 2, 3\}": [r"\boxed{\{3, 2, 1\}}", "The roots are $1$, $2$, and $3$."],
+    "(1, 2)": [r"\boxed{\left( 1,2 \right)}", "The point is (1, 2).", r"\boxed{(x, y) = (1, 2)}"],
+    r"(-\infty, 3]": [r"\boxed{(-\infty,3]}", "It is (-∞, 3]."],
+    r"x \le 3": [r"\boxed{3 \geq x}", "x <= 3"],
+    r"\begin{pmatrix} 1 \\ 0.5 \end{pmatrix}": [r"\boxed{\begin{pmatrix}1\\\frac12\end{pmatrix}}"],
+    "silent": [r"\boxed{\text{Silent}}", "The word is silent.", r"\boxed{silent}"],
+    r"\text{(B)}": [r"\boxed{B}", r"\boxed{\textbf{(B)}}", "The answer is B."],
+    r"\text{4:30 p.m.}": [r"\boxed{4:30 \text{ p.m.}}"],
+}
+HEDGES = [
+    r"\boxed{3} or \boxed{4}",
+    "\\boxed{3}\n\nWait, that was a mistake. After redoing the sum:\n\n\\boxed{4}",
+    r"\boxed{3 or 4}",
+    r"\boxed{3 \text{ or } 4}",
+    r"\boxed{3 \text{ or 4}}",
+    r"\boxed{\text{3 or 4}}",
+    r"\boxed{3 \text{ (or 4)}}",
+    r"\boxed{3, 4}",
+    r"\boxed{3,4}",
+    r"\boxed{3 \quad 4}",
+    r"\boxed{\{3, 4\}}",
+    r"\boxed{x = 3, x = 4}",
+    r"\boxed{1 + 2 = 3 \text{ or } 2 + 2 = 4}",
+    r"\boxed{3} or 4",
+    r"$\boxed{3} \text{ or } 4$",
+    r"Either 3 or $\boxed{4}$",
+    r"\boxed{3}. Or maybe it is 4.",
+    r"\boxed{3}. The final answer is 4.",
+    "\\boxed{3}\n#### 4",
+    "The answer is 3 or 4",
+    "The answer is $3$ or $4$.",
+    "The answer is 3 (or 4).",
+    "The answer is 3, 4.",
+    "The answer is 3. The answer is 4.",
+    "The answer is 3, but it could also be 4.",
+    "Answer: 3 or 4",
+    "either 3 or 4",
+    "3 apples or 4 apples",
+    "$3 or $4",
+    "x = 3 or x = 4",
+    "1 + 2 = 3, or perhaps 4",
+    "It is between 3 and 4 metres.",
+    "It is 3-4.",
+    "The answer is 3 to 4.",
+    "3, 4",
+    "1 2 3 4",
+    "3; 4",
+    "3\n4",
+    "- 3\n- 4",
+    "Candidates: 1, 2, 3, 4",
+    "It is 1, 2, 3, 4 apples",
+    "#### 3\n#### 4",
+    "#### 3 or 4",
+]
+WRONG = {
+    "3": [
+        "The answer is -3",
+        "The answer is - 3",
+        "\u22123",
+        r"\boxed{-3}",
+        r"-\boxed{3}",
+        "I do not know.",
+        "",
+        r"<think>\boxed{3}</think>It is 4.",
+        "<think>It might be 3",
+        "The answer is not 3.",
+        r"\boxed{\text{not } 3}",
+        r"\boxed{3 \text{ or more}}",
+        r"\boxed{x > 3}",
+        "x >= 3",
+        "x ≠ 3",
+        r"\boxed{\pm 3}",
+        r"\boxed{3x}",
+        r"\boxed{3\pi}",
+        r"\boxed{3 pi}",
+        r"\boxed{3!}",
+        r"\boxed{3 \text{ million}}",
+        r"\boxed{3 \text{ hours } 30 \text{ minutes}}",
+        r"\boxed{3 \approx 4}",
+        r"\boxed{3/0}",
+        "It is 1/3.",
+        "It is 0.3",
+        r"\boxed{.3}",
+        "It is 3.0001",
+        "It is √3",
+        "2³",
+        *HEDGES,
+    ],
+    "4": HEDGES,
+    "-3": ["#### 3"],
+    "391": [
+        "17 * 23",
+        "17 x 23",
+        r"\boxed{17 \cdot 23}",
+        r"\boxed{(17)(23)}",
+        r"\boxed{17/23^{-1}}",
+    ],
+    "42": [r"\boxed{12 + 30}", r"\boxed{12\frac{30}{1}}", r"\boxed{12 30}", r"$42 = 12 + 30$"],
+    "30": ["12 + 30", "12 apples + 30"],
+    "10": [r"\boxed{\binom{5}{2}}", r"\boxed{\sum_{k=1}^4 k}", r"\boxed{\frac{12 + 8}{2}}"],
+    "0": ["0.0000001", r"\boxed{10^{-30}}"],
+    "1e-7": ["0.0000002", r"\boxed{10^{-8}}"],
+    "2^{-100}": [r"\boxed{2^{-101}}"],
+    r"50\%": ["0.5%", "5000"],
+    r"\frac{1}{3}": ["0.33"],
+    "2t": [r"\boxed{2}", r"\boxed{2s}"],
+    "5m": [r"\boxed{5}"],
+    "March 5": [r"\boxed{April 5}", r"\boxed{Charm 5}", "5"],
+    "3ab": [r"\boxed{3}"],
+    r"\sqrt{2}": [r"\boxed{\sqrt{2}} or \boxed{\sqrt{3}}", r"$\sqrt{3}$ or $\sqrt{2}$"],
+    "3, 4": [r"\boxed{3}", r"\boxed{3, 4, 5}", r"\boxed{34}"],
+    "(1, 2)": [r"\boxed{(2, 1)}", r"\boxed{(1, 2)} or \boxed{(2, 1)}"],
+    "silent": [r"\boxed{listen}", "It is not silent.", "It is listen or it is silent."],
+    "no": [r"\boxed{on}", r"\boxed{yes} \boxed{no}", r"\boxed{no} or yes"],
+}
+
+
+@pytest.mark.parametrize(("text", "answer"), cases(RIGHT))
+def test_math_accepts(text, answer):
+    assert reward(Math(), text, answer) == 1
+
+
+@pytest.mark.parametrize(("text", "answer"), cases(WRONG))
+def test_math_rejects(text, answer):
+    assert reward(Math(), text, answer) == 0
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "answer", "expected"),
+    [
+        ("What is 84 / 2?", r"\boxed{\frac{84}{2}}", "42", 0),
+        ("What is $2^{10}$?", "2^10", "1024", 0),
+        (r"Simplify $\dfrac{6}{8}$.", "6/8", "3/4", 0),
+        ("What is 184/2 - 50?", "84/2", "42", 1),
+        ("Which is more, 1/2 or 1/3?", "1/2", "0.5", 1),
+    ],
+)
+def test_math_does_not_take_the_question_for_its_answer(question, text, answer, expected):
+    assert reward(Math(), text, answer, [{"role": "user", "content": question}]) == expected
+
+
+def test_math_takes_any_accepted_answer_but_not_a_hedge_between_them():
+    texts = ["3", "4", "5", "3 or 4"]
+    assert [reward(Math(), text, [3, 4]) for text in texts] == [1, 1, 0, 0]
+
+
+def test_math_abstains_on_a_reference_that_it_cannot_read():
+    with pytest.raises(RewardError, match="cannot be read"):
+        reward(Math(), r"\boxed{3}", "3 +* 4")
+    assert reward(Math(), r"\boxed{3}", ["3 +* 4", "3"]) == 1
+
+
+def test_math_accepts_every_gsm8k_solution_and_no_neighbouring_number(gsm8k):
+    for row in map(json.loads, (gsm8k / "test.jsonl").read_text().splitlines()):
+        (answer,) = reference_answers(row)
+        number = int(answer.replace(",", ""))
+        assert reward(Math(), row["answer"], row["answer"], row["question"]) == 1, row
+        assert reward(Math(), row["answer"], number + 1) == 0, row
+        assert reward(Math(), row["answer"], -number) == (number == 0), row
+
+
+@given(st.fractions(-50, 50, max_denominator=8), st.fractions(-50, 50, max_denominator=8))
+def test_math_on_plain_numbers_is_exact(a, b):
+    whole, top = divmod(abs(a.numerator), a.denominator)
+    mixed = rf"{'-' * (a < 0)}{whole}" + rf"\frac{{{top}}}{{{a.denominator}}}" * (top > 0)
+    for text in (f"It is {a}.", rf"\boxed{{{mixed}}}", f"It is {float(a):.8f}"):
+        assert reward(Math(), text, str(a)) == 1
+        assert reward(Math(), text, str(b)) == (a == b)
+
+
+def test_imports_and_plain_numbers_load_no_heavy_library():
+    program = """if True:
+        import sys
+        from open_rl.rewards import judge, math, shape, text, verifier
+        reply = verifier.Reply("9 * 2 = $18, or 18.0")
+        assert math.Math().judge(reply, {"answer": "18"}).reward == 1
+        assert not {"sympy", "math_verify", "aiohttp"} & sys.modules.keys()
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "junk", ["\\boxed{", "{", "(", "$1 ", "\\(", "1", "1,", "1 or ", "1+", " ", "\n", "A ", "<<"]
+)
+def test_a_long_reply_of_junk_is_simply_wrong(junk):
+    text = junk * (50_000 // len(junk))
+    for verifier, answer in [(Math(), "7"), (Math(), "x + 7"), (Choice(), "C"), (F1(), "Paris")]:
+        assert reward(verifier, text, answer) == 0
+
+
+def test_exact():
+    replies = [" Paris\n", "<think>hm</think>Rome", "paris", "Paris.", "<think>Paris"]
+    assert [reward(Exact(), text, ["Paris", "Rome"]) for text in replies] == [1, 1, 0, 0, 0]
+
+
+PICKS = {
+    "B": [
+        "B",
+        "b",
+        "(B)",
+        "(b)",
+        "**B**",
+        "B.",
+        "Answer: B",
+        "**Answer:** B",
+        "answer: b",
+        r"\boxed{B}",
+        r"$\boxed{\text{(B)}}$",
+        r"\boxed{\textbf{B. Paris}}",
+        "<answer>B</answer>",
+        "B. Paris",
+        "B) Vitamin C",
+        "B. John F. Kennedy",
+        "B. E. coli",
+        "Option B",
+        "I think it is B.",
+        "A good guess is B",
+        "I'd go with B, because A is a river.",
+        "It is B, not C.",
+        "A is wrong, and C is incorrect. That leaves B.",
+        "The answer is B, and C is a trap.",
+        "The answer is B. A capital is needed.",
+        "The correct answer is:\n\n**B. Paris**",
+        "B is correct. C was never a capital.",
+        "A. Rome: no\nB. Paris: yes\nC. Oslo: no\n\nThe answer is B.",
+        "Answer:\nA. Rome: no\nB. Paris: yes\n\nB",
+        "Answer: B\nA. is in Italy\nC. is in Norway",
+        r"The answer is B, so \boxed{B}",
+        "<think>A or C</think>B",
+        "答案是B。",
+    ],
+    "A": ["A", "A. Rome", "The answer is A because it fits.", "A is correct", "I pick (A)"],
+    "I": ["I", "Answer: I", "I think the answer is (I)."],
+    None: [
+        "",
+        "A cat sat there.",
+        "A French city.",
+        "I do not know.",
+        "I'm unsure.",
+        "The answer is a city.",
+        "Answer: A city in France",
+        "Answer: I cannot tell",
+        "<think>B",
+        "Not B.",
+        "B is wrong.",
+        "A or B",
+        "A, B",
+        "A B C D",
+        "AB",
+        "A/B",
+        "A\nB",
+        "(A) (B)",
+        "A. Rome\nB. Paris",
+        "A. Rome B. Paris",
+        "(A) Rome (B) Paris",
+        "Answer:\nA. Rome\nB. Paris",
+        "The answer is A or B.",
+        "The answer is (A) and (B).",
+        "The answer is A) Rome or B) Paris",
+        "Answer: B. Or maybe C.",
+        "Answer: A\nAnswer: B",
+        "A and B are correct.",
+        "A or B is correct.",
+        "It could be A. It could be B.",
+        r"\boxed{A} or \boxed{B}",
+        r"\boxed{A, B}",
+    ],
+}
+
+
+@pytest.mark.parametrize(("text", "letter"), cases(PICKS))
+def test_choice_reads_one_letter(text, letter):
+    passing = [answer for answer in "ABCDEFI" if reward(Choice(), text, answer)]
+    assert passing == ([letter] if letter else [])
+
+
+CITIES = ["Rome", "Paris", "Oslo"]
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"answer": "(b)"}, {}),
+        ({"answer": "B. Paris", "choices": CITIES}, {}),
+        ({"answer": 1, "choices": CITIES}, {}),
+        ({"answer": "2", "choices": CITIES}, {"first_index": 1}),
+        ({"answer": "paris", "Options": json.dumps(CITIES)}, {}),
+        ({"answer": "Paris", "CHOICES": repr(CITIES)}, {}),
+        ({"answer": "Paris", "options": ["A) Rome", "B) Paris"]}, {}),
+        ({"answer": "Paris", "options": {"b": "Paris", "a": "Rome"}}, {}),
+        ({"answer": "B", "choices": {"text": CITIES, "label": ["A", "B", "C"]}}, {}),
+        ({"answer": "E. coli", "choices": ["a", "E. coli", "c", "d", "e"]}, {}),
+        ({"answer": 1, "choices": [1, 2, 3]}, {"reference": "index"}),
+        ({"answer": 2, "choices": [1, 2, 3]}, {"reference": "text"}),
+    ],
+)
+def test_choice_reads_the_reference(row, options):
+    choice = Choice(**options)
+    assert choice.problem(row) is None
+    assert [choice.judge(Reply(text), row).reward for text in "ABC"] == [0, 1, 0]
+
+
+def test_choice_takes_the_text_of_an_option_for_its_letter():
+    texts = ["Paris.", "Rome", "Rome or Paris"]
+    assert [reward(Choice(), text, "B", choices=CITIES) for text in texts] == [1, 0, 0]
+    assert reward(Choice(), "Vitamin C", "A", choices=["Vitamin C", "Iron", "Zinc"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({}, "no answer"),
+        ({"answer": 1}, "needs a `choices`"),
+        ({"answer": 1, "choices": [1, 2, 3]}, "could be option A or B"),
+        ({"answer": "A", "choices": ["O", "A"]}, "could be option A or B"),
+        ({"answer": "x", "choices": ["x", "x"]}, "could be option A or B"),
+        ({"answer": 3, "choices": CITIES}, "`first_index` is 0"),
+        ({"answer": "D", "choices": CITIES}, "one of the 3 options"),
+        ({"answer": "A", "choices": "Rome, Paris"}, "must be a list"),
+        ({"answer": "A", "choices": {"text": 3}}, "must be"),
+        ({"answer": 1, "choices": {"text": CITIES, "label": [1, 2, 3]}}, "must be labelled"),
+    ],
+)
+def test_choice_names_a_reference_that_it_cannot_place(row, message):
+    assert message in Choice().problem(row)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        ("The Eiffel Tower!", "eiffel tower", 1),
+        ("tower of London", "Eiffel Tower", 0.4),
+        ("Paris Paris Paris", "Paris", 0.5),
+        ("Rome", ["Paris", "old Rome"], 2 / 3),
+        ("Rome", "['Paris', 'Rome']", 1),
+        ("<think>Paris</think>Rome", "Paris", 0),
+        ("", "The", 0),
+        ("a", "A", 1),
+        ("-3", "3", 0),
+        ("3.5", "35", 0),
+        ("1,000", "1000", 1),
+        ("«МОСКВА»", "Москва", 1),  # noqa: RUF001
+        ("北京。", "北京市", 0.8),
+        ("दिल", "दाल", 0),
+        ("cafe\u0301", "café", 1),
+    ],
+)
+def test_f1(text, answer, expected):
+    assert reward(F1(), text, answer) == pytest.approx(expected)
+
+
+def test_f1_reads_squad_rows_and_names_an_answer_without_words():
+    row = {"Answers": {"text": ["Denver Broncos"], "answer_start": [3]}}
+    assert (F1().problem(row), F1().judge(Reply("Broncos"), row).reward) == (None, 2 / 3)
+    assert "no words" in F1().problem({"answer": "?!"})
+    assert "no answer" in F1().problem({})
+
+
+@pytest.mark.parametrize(
+    ("text", "required", "optional"),
+    [
+        ("\n<think>hm</think>\n3", 1, 1),
+        ("3", 0, 1),
+        (" ", 0, 0),
+        ("<think>hm</think> ", 0, 0),
+        ("<think>hm", 0, 0),
+        ("hm</think>3", 0, 0),
+        ("So <think>hm</think>3", 0, 0),
+        ("<think><think>hm</think>3", 0, 0),
+        ("<think>a</think>3<think>b</think>3", 0, 0),
+    ],
+)
+def test_format(text, required, optional):
+    assert reward(Format(), text) == required
+    assert reward(Format(require_reasoning=False), text) == optional
+
+
+def test_format_matches_its_pattern_against_the_whole_answer():
+    verifier = Format(pattern="<answer>.+</answer>")
+    answers = ["\n<answer>3\n4</answer>\n", "<answer>3</answer> or 4", "3"]
+    assert [reward(verifier, f"<think>hm</think>{answer}") for answer in answers] == [1, 0, 0]
+    with pytest.raises(ValidationError, match="not a regular expression"):
+        Format(pattern="(")
+
+
+@pytest.mark.parametrize(
+    ("options", "penalties"),
+    [
+        ({}, {0: 0, 80: 0, 85: -0.25, 100: -1, 120: -1}),
+        ({"buffer": 50}, {50: 0, 75: -0.5}),
+        ({"buffer": 500}, {0: 0, 50: -0.5}),
+        ({"max_tokens": 50}, {40: 0, 45: -0.5, 60: -1}),
+    ],
+)
+def test_overlong(options, penalties):
+    replies = {n: Reply("", tokens=n, max_tokens=100) for n in penalties}
+    assert {n: Overlong(**options).judge(replies[n], {}).reward for n in replies} == penalties
+
+
+def test_overlong_says_which_length_it_lacks():
+    with pytest.raises(RewardError, match="length of the reply"):
+        Overlong().judge(Reply("", max_tokens=9), {})
+    with pytest.raises(RewardError, match="set its `max_tokens`"):
+        Overlong().judge(Reply("", tokens=9), {})
+
+
+def test_only_verifiers_of_the_answer_need_a_reference():
+    verifiers = [Math(), Exact(), Choice(), F1(), Format(), Overlong()]
+    needs = [True] * 4 + [False] * 2
+    assert [verifier.problem({}) is not None for verifier in verifiers] == needs
+    assert [verifier.judges_answer for verifier in verifiers] == needs
