@@ -65,6 +65,7 @@ RIGHT = {
     ],
     "42": [
         "12 + 30 = 42.",
+        "The answer is 6 boxes * 7 eggs = 42 eggs.",
         "The sum of 12 and 30 is 42",
         "That is 12 + 30, or 42.",
         "The total is 42 (12 + 30).",
@@ -96,7 +97,7 @@ RIGHT = {
         r"\boxed{\frac{84}{2}}",
         r"\boxed{\sqrt{1764}}",
     ],
-    "5": ["#### Step 1\nIt is 5.", "#### 1.\nIt is 5.", "He is a 5-year-old."],
+    "5": ["#### Step 1\nIt is 5.", "#### 1.\nIt is 5.", "He is a 5-year-old.", "At 5:00 pm"],
     "-3": ["It is \u22123.", "x = - 3", "He has -$3.", r"\boxed{-\$3}", "negative 3", "#### -3"],
     "1000": ["3 + 4 = 7\n#### 1,000", r"\boxed{1{,}000}", r"\boxed{1,\!000}", r"\boxed{1\,000}"],
     "1024": [r"\boxed{2^{10}}", "It is 2^10.", "2**10", r"\boxed{1.024 \times 10^3}"],

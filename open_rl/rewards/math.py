@@ -104,6 +104,7 @@ _SPELLINGS = [
         (r"\\(?<!\\\\)(?:[,;: ]|q?quad)|~|[\t\r]", " "),
         (r"  +", " "),
         (r"\{,\}", ","),
+        (r"(?<=\d):00(?= ?[ap]\.?m\b)", ""),
         (r"(?:\^ ?\\circ|\^\{\\circ\}|°|\\degree)(?: ?[CF]\b)?", ""),
         (r"\\%| ?(?:\\text\{ ?percent\}|percent\b|per cent\b)", "%"),
         (r"(?:[Nn]egative|(?<=is )minus) (?=\$?\d)", "-"),
@@ -264,6 +265,9 @@ def _is_stated(mentions: list[_Mention], i: int) -> bool:
     states = _STATES.search(mention.before[-60:])
     if not states or (mention.before.endswith("\n") and re.match(r"[.)] \w", mention.after)):
         return False  # The second is the number of a step.
+    following = mentions[i + 1].text if i + 1 < len(mentions) else ""
+    if following.startswith(tuple("-+*/=")) and re.fullmatch("[a-z /]{0,30}", mention.after):
+        return False  # As in "the answer is 15 gallons * 8 = 120".
     # A mere "Answer:" also heads whole solutions.
     alone = i == len(mentions) - 1 or re.match(r"[^.\n]{0,20}[.\n]", mention.after)
     return bool(states["firm"] or (alone and not _is_working(mention.text)))
