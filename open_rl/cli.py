@@ -15,6 +15,7 @@ from open_rl.errors import OpenRLError, RunDirError
 from open_rl.terminal import printable, say
 
 if TYPE_CHECKING:
+    from open_rl.config import DataSource
     from open_rl.plan import Plan
     from open_rl.run_dir import RunDir
 
@@ -42,6 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OpenRLError as error:
         print(printable(f"open-rl: {type(error).__name__}: {error}"), file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As after `| head`. Python would flush the pipe again at exit.
+        if "file" not in args:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
 
@@ -62,6 +68,26 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "overrides", metavar="key=value", nargs="*", default=[], help="such as optim.lr=1e-6"
         )
+    mask, score = add("mask", _mask), add("score", _score)
+    for command in (mask, score):
+        command.add_argument("file", metavar="FILE", help="a data file or a Hub dataset")
+        command.add_argument("--json", action="store_true", help="print an object for each row")
+        command.add_argument("--limit", metavar="N", type=int, help="read only the first rows")
+    mask.add_argument("--model", metavar="M", required=True, help="only its tokenizer is read")
+    mask.add_argument("--template", metavar="FILE", help="a chat template in place of the model's")
+    mask.add_argument(
+        "--option",
+        metavar="key=value",
+        action="append",
+        default=[],
+        help="for the template, such as enable_thinking=false",
+    )
+    score.add_argument(
+        "--reward",
+        metavar="R",
+        action="append",
+        help="a name, or an entry in YAML; may be repeated (default: by each row's dataset)",
+    )
     export = add("export", _export)
     export.add_argument("run_dir", metavar="RUN_DIR")
     export.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
@@ -80,12 +106,15 @@ def _plan_training(args: argparse.Namespace) -> tuple["Plan", "RunDir"]:
     run_dir = RunDir(str(config.run_dir))
     run_dir.require_fit_for(config)
 
+    from open_rl.data.overlap import report_overlap
     from open_rl.plan import make_plan
 
     plan = make_plan(config)
     run_dir.require_same_prompts(plan.prompts_digest)
     if plan.skipped_prompts:
         say(f"Leaving out {plan.skipped_prompts:,} training prompts that are too long.")
+    for line in report_overlap(plan.train, plan.eval):
+        say(line)
     return plan, run_dir
 
 
@@ -102,17 +131,10 @@ def _check(args: argparse.Namespace) -> None:
     """validate config, data and rewards; load no weights"""
     plan, run_dir = _plan_training(args)
 
-    from open_rl.data.rows import reference_answers
+    from open_rl.summary import describe_plan
 
-    say(f"model: {plan.model.name} ({plan.model.config.model_type})")
-    for name, tasks in [("train", plan.train), *((f"eval/{n}", t) for n, t in plan.eval.items())]:
-        lengths = [len(task.prompt_ids) for task in tasks]
-        say(f"{name}: {len(tasks):,} prompts of {min(lengths):,} to {max(lengths):,} tokens")
-    first = plan.train[0]
-    say(f"first prompt: {plan.model.tokenizer.decode(first.prompt_ids)!r:.2000}")
-    if answers := reference_answers(first.columns):
-        say(f"its answer: {' or '.join(map(repr, answers)):.200}")
-    say(f"reward: {' + '.join(f'{r.weight:g} x {r.name}' for r in plan.config.reward)}")
+    for line in describe_plan(plan):
+        say(line)
     step = max(run_dir.saved_checkpoints(), default=0)
     say(f"OK: would {f'resume from step {step}' if step else 'start a new run'} in {run_dir.path}")
 
@@ -128,10 +150,48 @@ def _evaluate(args: argparse.Namespace) -> None:
     from open_rl.sizing import size_run
 
     plan = make_plan(config, training=False)
+    if config.supervised:
+        from open_rl.train.module import GRPOTrainModule
+        from open_rl.train.supervised import held_out_losses
+
+        module = GRPOTrainModule(config, plan.model, size_run(plan).trainer)
+        print(json.dumps(held_out_losses(module, plan.eval), indent=2))
+        return
     logs = Path(tempfile.mkdtemp(prefix="open-rl-eval-"))
     with Rollouts(plan, size_run(plan), logs) as rollouts:
         print(json.dumps(rollouts.evaluate(), indent=2))
     shutil.rmtree(logs)  # After a failure they stay, and the error names them.
+
+
+def _source(args: argparse.Namespace) -> "DataSource":
+    from open_rl.config import DataSource
+    from open_rl.config_file import validate
+
+    return validate(DataSource, {"path": args.file, "limit": args.limit}, "the arguments")
+
+
+def _mask(args: argparse.Namespace) -> None:
+    """show which tokens of each conversation are trained"""
+    from open_rl.config import ChatConfig
+    from open_rl.config_file import parse_yaml, validate
+    from open_rl.mask_view import show_masks
+    from open_rl.model.source import open_chat
+
+    pairs = (option.partition("=") for option in args.option)
+    options = {key: parse_yaml(value, key) for key, _, value in pairs}
+    config = validate(ChatConfig, {"template": args.template, "options": options}, "the arguments")
+    show_masks(_source(args), open_chat(args.model, config), as_json=args.json)
+
+
+def _score(args: argparse.Namespace) -> None:
+    """score rows that carry a `completion`"""
+    from open_rl.config import RewardConfig
+    from open_rl.config_file import parse_yaml, validate
+    from open_rl.rewards.completions import score_file
+
+    given = [parse_yaml(r, "--reward") if r.startswith("{") else r for r in args.reward or ["auto"]]
+    rewards = [validate(RewardConfig, reward, "--reward") for reward in given]
+    score_file(_source(args), rewards, as_json=args.json)
 
 
 def _export(args: argparse.Namespace) -> None:

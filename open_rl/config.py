@@ -1,13 +1,16 @@
 """Every setting of a run, with its default. docs/configuration.md describes each one."""
 
+import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -20,9 +23,14 @@ Text = Annotated[str, Field(min_length=1)]
 Precision = Literal["float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+_SECRET_KEY = re.compile(
+    r"(api_?key|password|secret_key|authorization|(access|api|auth|hf)_token)$", re.IGNORECASE
+)
+_SECRET_URL = re.compile(r"\w+://[^/\s]*@")
+
 
 def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _require_unique(names: list[str], fix: str) -> None:
@@ -31,10 +39,31 @@ def _require_unique(names: list[str], fix: str) -> None:
             raise ValueError(f"two entries are called {name!r}; {fix}")
 
 
+def _refuse_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    for key, value in options.items():
+        if _SECRET_KEY.search(key) or (isinstance(value, str) and _SECRET_URL.match(value)):
+            raise ValueError(f"{key} would be saved with the run; keep secrets in the environment")
+        if isinstance(value, dict):
+            _refuse_secrets(value)
+    return options
+
+
+Options = Annotated[dict[str, JsonValue], AfterValidator(_refuse_secrets)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+
+class Named(Section):
+    """A section whose short form is its name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
 
 
 class DataSource(Section):
@@ -43,6 +72,7 @@ class DataSource(Section):
     subset: Text | None = None
     split: Text | None = None
     limit: PositiveInt | None = None
+    weight: PositiveFloat | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -51,7 +81,7 @@ class DataSource(Section):
 
     @property
     def label(self) -> str:
-        return self.name or PurePath(self.path.removesuffix(".gz")).stem
+        return self.name or PurePath(self.path.removesuffix(".gz")).stem.partition(":")[0]
 
 
 class DataConfig(Section):
@@ -62,6 +92,13 @@ class DataConfig(Section):
     max_prompt_tokens: PositiveInt | None = None
     skip_long_prompts: bool = False
 
+    @field_validator("train")
+    @classmethod
+    def _all_weighted_or_none(cls, sources: list[DataSource]) -> list[DataSource]:
+        if len({source.weight is None for source in sources}) > 1:
+            raise ValueError("a weight is a share of the prompts, so give every source one")
+        return sources
+
     @field_validator("eval", mode="before")
     @classmethod
     def _from_names(cls, value: Any) -> Any:
@@ -70,35 +107,50 @@ class DataConfig(Section):
                 {"name": name, **(entry if isinstance(entry, dict) else {"path": entry})}
                 for name, entry in value.items()
             ]
-        return [] if value is None else _as_list(value)
+        return _as_list(value)
 
     @field_validator("eval")
     @classmethod
     def _unique(cls, sets: list[DataSource]) -> list[DataSource]:
         _require_unique([source.label for source in sets], "give each a `name`")
+        if any(source.weight for source in sets):
+            raise ValueError("an eval set takes no weight, since each is reported by itself")
         return sets
 
 
-class RewardConfig(Section):
+class ChatConfig(Section):
+    template: Text | None = None
+    options: Options = {}
+
+
+class RewardConfig(Named):
     name: Text
     weight: float = 1.0
+    datasets: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    options: Options = {}
     timeout: PositiveFloat | None = None
     workers: PositiveInt | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
 
     @property
     def label(self) -> str:
         return self.name.rpartition(":")[2]
 
 
+class EnvConfig(Named):
+    name: Text | None = None
+    options: Options = {}
+    workers: PositiveInt = 1
+    max_episodes: PositiveInt = 1024
+
+
 class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 8
     samples_per_prompt: Annotated[int, Field(ge=2)] = 16
     max_tokens: PositiveInt = 512
+    max_turn_tokens: PositiveInt | None = None
+    max_turns: PositiveInt = 10
+    max_seconds: PositiveFloat = 300.0
+    max_tool_characters: PositiveInt = 4000
     # vLLM raises lower temperatures to 0.01, which the loss would not know, and refuses higher.
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
     max_staleness: NonNegativeInt = 4
@@ -119,7 +171,7 @@ class RolloutConfig(Section):
 
 
 class ObjectiveConfig(Section):
-    name: Literal["dapo", "grpo"] = "dapo"
+    name: Literal["dapo", "grpo", "sft"] = "dapo"
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
     clip_high: PositiveFloat = 0.28
     normaliser: Literal["token", "sample"] = "token"
@@ -141,6 +193,10 @@ class ObjectiveConfig(Section):
         if cap is not None and cap <= 1 + self.clip_high:
             raise ValueError("max_importance_weight must be above 1 + clip_high, or null")
         return self
+
+
+class SFTConfig(Section):
+    conversations_per_step: PositiveInt = 64
 
 
 class OptimConfig(Section):
@@ -218,9 +274,13 @@ class Config(Section):
     steps: PositiveInt = 200
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     data: DataConfig
-    reward: Annotated[list[RewardConfig], BeforeValidator(_as_list), Field(min_length=1)]
+    chat: ChatConfig = ChatConfig()
+    reward: Annotated[list[RewardConfig], BeforeValidator(_as_list)] = []
+    tools: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    env: EnvConfig = EnvConfig()
     rollout: RolloutConfig = RolloutConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
+    sft: SFTConfig = SFTConfig()
     optim: OptimConfig = OptimConfig()
     trainer: TrainerConfig = TrainerConfig()
     actor: ActorConfig = ActorConfig()
@@ -231,8 +291,36 @@ class Config(Section):
     @field_validator("reward")
     @classmethod
     def _unique(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
-        _require_unique([reward.label for reward in rewards], "rename one function")
+        for_all = [reward.label for reward in rewards if not reward.datasets]
+        _require_unique(for_all, "rename one function")
+        for label in {reward.label for reward in rewards}:
+            same = [reward for reward in rewards if reward.label == label]
+            datasets = [name.lower() for reward in same for name in reward.datasets]
+            if (datasets and label in for_all) or len(set(datasets)) < len(datasets):
+                raise ValueError(f"two entries called {label!r} cover the same rows")
         return rewards
+
+    @model_validator(mode="after")
+    def _sft_samples_nothing(self) -> Self:
+        unused = [key for key in ("reward", "env") if getattr(self, key) not in ([], EnvConfig())]
+        if self.supervised and unused:
+            raise ValueError(f"objective sft samples nothing, so it takes no `{unused[0]}`")
+        if not self.supervised and self.sft != SFTConfig():
+            raise ValueError("the `sft` section needs `objective: sft`")
+        return self
+
+    @property
+    def supervised(self) -> bool:
+        return self.objective.name == "sft"
+
+    @property
+    def interactive(self) -> bool:
+        return bool(self.tools or self.env.name)
+
+    @property
+    def temperature(self) -> float:
+        """By which the loss divides the logits."""
+        return 1.0 if self.supervised else self.rollout.temperature
 
     @property
     def eval_max_tokens(self) -> int:

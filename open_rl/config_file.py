@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -12,6 +12,8 @@ from open_rl.errors import ConfigError, listing, nearest
 
 MAX_CONFIG_BYTES = 256 * 1024
 MAX_NESTING = 16
+
+S = TypeVar("S", bound=Section)
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -39,7 +41,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     if len(text) > MAX_CONFIG_BYTES:
         raise ConfigError(f"{path}: a config is at most {MAX_CONFIG_BYTES // 1024} KiB")
-    settings = _parse(text, str(path))
+    settings = parse_yaml(text, str(path))
     if not isinstance(settings, dict):
         raise ConfigError(f"{path}: expected lines of `key: value`")
     for override in overrides:
@@ -47,20 +49,24 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         if not (key and equals):
             raise ConfigError(f"{override!r}: an override is key=value, such as optim.lr=1e-6")
         # Other values stay text until the key's type is known, so `run_dir=007` is not 7.
-        structured = value.startswith(("[", "{")) or value == "null"
-        settings = _with(settings, key.split("."), _parse(value, key) if structured else value)
+        as_yaml = value.startswith(("[", "{")) or value == "null" or ".options." in key
+        settings = _with(settings, key.split("."), parse_yaml(value, key) if as_yaml else value)
+    return validate(Config, settings, str(path))
+
+
+def validate(section: type[S], settings: Any, origin: str) -> S:
     try:
-        return Config.model_validate(settings)
+        return section.model_validate(settings)
     except ValidationError as error:
-        problems = [_explain(problem) for problem in error.errors()]
-        raise ConfigError(f"{path}:{listing(problems)}") from None
+        problems = [_explain(section, problem) for problem in error.errors()]
+        raise ConfigError(f"{origin}:{listing(problems)}") from None
 
 
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def _parse(text: str, origin: str) -> Any:
+def parse_yaml(text: str, origin: str) -> Any:
     try:
         depth = 0
         for event in yaml.parse(text, _StrictLoader):
@@ -94,27 +100,27 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
             _with(old, rest, value, parent) if i == int(key) else old for i, old in enumerate(node)
         ]
     if isinstance(node, str):  # The short form of a section: `reward: math`, `train: a.jsonl`.
-        node = {"name" if parent in ("reward", "objective") else "path": node}
+        node = {"name" if parent in ("reward", "objective", "env") else "path": node}
     section = node if isinstance(node, dict) else {}
     return {**section, key: _with(section.get(key), rest, value, key)}
 
 
-def _explain(problem: Any) -> str:
+def _explain(root: type[Section], problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         *parents, name = (part for part in problem["loc"] if isinstance(part, str))
-        return f"{key}: unknown key; {_suggest('.'.join(parents), name)}"
+        return f"{key}: unknown key; {_suggest(root, '.'.join(parents), name)}"
     if problem["type"] == "missing":
         return f"{key}: this key is required"
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}"
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     expected = "Expected `key: value` pairs" if problem["type"] == "model_type" else problem["msg"]
     given = problem["input"]
     return f"{key}: {expected}" + ("" if isinstance(given, dict | list) else f", not {given!r}")
 
 
-def _suggest(section: str, name: str) -> str:
-    keys = [key.rpartition(".") for key in config_keys()]
+def _suggest(root: type[Section], section: str, name: str) -> str:
+    keys = [key.rpartition(".") for key in config_keys(root)]
     elsewhere = ["".join(key) for key in keys if key[2] == name]
     if elsewhere:
         return f"did you mean {' or '.join(elsewhere)}?"

@@ -24,6 +24,10 @@ class RewardError(OpenRLError):
     pass
 
 
+class EnvError(OpenRLError):
+    """An environment or tool could not be loaded, or failed through no fault of the policy."""
+
+
 class RunDirError(OpenRLError):
     pass
 

@@ -25,6 +25,24 @@ def token_losses(
     reference_logprobs: torch.Tensor | None,
 ) -> dict[str, torch.Tensor]:
     """The loss of each token under `total`, and its parts under their metric names."""
+    if config.name == "sft":
+        losses = {"policy": -logprobs}
+    else:
+        losses = _clipped_surrogate(config, logprobs, sampler_logprobs, advantages)
+    losses["total"] = losses["policy"]
+    if reference_logprobs is not None:
+        drift = (reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
+        losses["kl"] = drift.expm1() - drift
+        losses["total"] = losses["policy"] + config.kl_coef * losses["kl"]
+    return losses
+
+
+def _clipped_surrogate(
+    config: ObjectiveConfig,
+    logprobs: torch.Tensor,
+    sampler_logprobs: torch.Tensor,
+    advantages: torch.Tensor,
+) -> dict[str, torch.Tensor]:
     # The ratio is taken against the sampler itself, so one weight corrects for both stale
     # weights and numerical differences. Capping limits its size but keeps its gradient.
     weight = (logprobs.detach() - sampler_logprobs).clamp(max=_MAX_LOG_RATIO).exp()
@@ -34,15 +52,8 @@ def token_losses(
         advantages > 0, weight > 1 + config.clip_high, weight < 1 - config.clip_low
     )
     bound = weight.clamp(1 - config.clip_low, 1 + config.clip_high)
-    policy = -advantages * torch.where(clipped, bound, ratio)
-    losses = {
-        "total": policy,
-        "policy": policy,
+    return {
+        "policy": -advantages * torch.where(clipped, bound, ratio),
         "clip_fraction": clipped & (advantages != 0),
         "capped_fraction": (capped_weight < weight) & ~clipped,
     }
-    if reference_logprobs is not None:
-        drift = (reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
-        losses["kl"] = drift.expm1() - drift
-        losses["total"] = policy + config.kl_coef * losses["kl"]
-    return losses

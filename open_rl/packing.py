@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from open_rl.episode import Episode
+from open_rl.episode import Episode, common_prefix
 
 
 @dataclass
@@ -50,7 +50,7 @@ def pack_sequences(
     episodes: Sequence[Episode], pack_length: int, *, pad: bool = False
 ) -> list[PackedBatch]:
     """Rows of at most `pack_length` tokens (exactly, with `pad`) that train each token once."""
-    sequences = [_flatten(episode, index) for index, episode in enumerate(episodes)]
+    sequences = [_flatten(s, i) for i, episode in enumerate(episodes) for s in episode.sequences]
     # Sorted order is depth-first order: each sequence branches off the one before it.
     sequences = sorted((s for s in sequences if s.owners.any()), key=lambda s: s.tokens.tobytes())
     rows: list[list[_Branch]] = []
@@ -62,7 +62,7 @@ def pack_sequences(
         if len(tokens) > pack_length:
             raise ValueError(f"an episode of {len(tokens)} tokens exceeds packs of {pack_length}")
         candidates = slice(len(rows) + 1)  # Every row so far, and a new one.
-        common[candidates] = np.minimum(common[candidates], _common_prefix(previous, tokens))
+        common[candidates] = np.minimum(common[candidates], common_prefix(previous, tokens))
         # A trained token carries one episode's id, so sharing stops before the first.
         depths = np.minimum(common[candidates], np.argmax(owners > 0))
         row = int(np.where(len(tokens) - depths <= room[candidates], depths, -1).argmax())
@@ -81,19 +81,11 @@ def empty_pack(length: int) -> PackedBatch:
 
 
 def _flatten(episode: Episode, index: int) -> _Branch:
-    tokens = np.concatenate([episode.prompt_ids, episode.reply_ids])
-    trained = np.arange(len(episode.reply_ids))
-    if episode.tool_mask is not None:
-        trained = np.flatnonzero(episode.tool_mask)
+    tokens, trained = episode.token_ids, np.flatnonzero(episode.trained)
     owners, logprobs = np.zeros(len(tokens), np.int64), np.zeros(len(tokens), np.float32)
     owners[len(episode.prompt_ids) + trained] = index + 1
     logprobs[len(episode.prompt_ids) + trained] = episode.logprobs[trained]
     return _Branch(0, tokens, owners, logprobs)
-
-
-def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
 
 
 def _lay_out(branches: list[_Branch], min_length: int) -> PackedBatch:

@@ -1,26 +1,30 @@
-"""Checks a config against its model, data and rewards, without loading any weights."""
+"""Checks a config against its model, data, rewards and tools, without loading any weights."""
 
 import asyncio
 import hashlib
 import json
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
-import numpy as np
-
-from open_rl.config import Config, DataSource
-from open_rl.data.rows import ANSWER_COLUMNS, reference_answers
-from open_rl.data.tasks import load_tasks
-from open_rl.episode import Episode, Task
-from open_rl.errors import ConfigError, DataError, RewardError, listing
+from open_rl.config import Config, DataSource, RewardConfig
+from open_rl.data.files import expected_rows
+from open_rl.data.order import Order
+from open_rl.data.tasks import TaskReader
+from open_rl.envs.play import Playground
+from open_rl.envs.turns import Limits
+from open_rl.episode import Task
+from open_rl.errors import ConfigError, DataError, listing
 from open_rl.model.source import ModelSource
-from open_rl.rewards.builtin import BUILTIN_REWARDS
+from open_rl.rehearsal import rehearse
+from open_rl.rewards.routing import AUTO, Reward, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
+from open_rl.terminal import with_progress
 
-# open-instruct's verifiers whose `ground_truth` is tests or constraints, and not an answer.
-_OTHER_VERIFIERS = re.compile(r"(^|')(ifeval(_old)?|code(_stdio)?|general-\w+)($|')", re.IGNORECASE)
+# Kept free for what an environment adds to a prompt, unless data.max_prompt_tokens is set.
+_OPENING_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -30,23 +34,35 @@ class Plan:
     config: Config
     model: ModelSource
     train: list[Task]
+    # How many of them each source gave.
+    source_sizes: list[int]
     eval: dict[str, list[Task]]
+    rewards: list[Reward]
     skipped_prompts: int
 
     @property
     def tasks(self) -> list[Task]:
         return [*self.train, *chain(*self.eval.values())]
 
+    @cached_property
+    def train_limits(self) -> Limits:
+        return self._limits(self.train, self.config.rollout.max_tokens)
+
+    @cached_property
+    def eval_limits(self) -> Limits:
+        return self._limits(chain(*self.eval.values()), self.config.eval_max_tokens)
+
     @property
     def longest_trained(self) -> int:
-        """The most tokens that a prompt and its reply can have in training."""
-        reply = self.config.rollout.max_tokens
-        return max((len(task.prompt_ids) + reply for task in self.train), default=0)
+        """The most tokens that one sequence of a pack can have."""
+        if self.config.supervised:
+            return max(map(task_length, self.tasks))
+        return self.train_limits.prompt_tokens + self.train_limits.tokens if self.train else 0
 
     @property
     def longest_evaluated(self) -> int:
-        reply = self.config.eval_max_tokens
-        return max((len(t.prompt_ids) + reply for t in chain(*self.eval.values())), default=0)
+        sampled = self.eval and not self.config.supervised
+        return self.eval_limits.prompt_tokens + self.eval_limits.tokens if sampled else 0
 
     @cached_property
     def prompts_digest(self) -> str:
@@ -54,11 +70,34 @@ class Plan:
         digest = hashlib.sha256()
         for task in self.train:
             digest.update(json.dumps(task.prompt, sort_keys=True, default=str).encode())
+        if self.config.chat.template:
+            digest.update(self.model.tokenizer.chat_template.encode())
         return digest.hexdigest()
+
+    def order(self) -> Order:
+        weights = [source.weight for source in self.config.data.train if source.weight]
+        return Order(self.source_sizes, weights, self.config.seed)
 
     def scorer(self) -> Scorer:
         columns = dict.fromkeys(name for task in self.tasks for name in task.columns)
-        return Scorer(self.config.reward, list(columns), self.config.steps)
+        return Scorer(self.rewards, list(columns), self.config.steps)
+
+    def playground(self) -> Playground:
+        return Playground(self.config, self.model)
+
+    def _limits(self, tasks: Iterable[Task], max_tokens: int) -> Limits:
+        rollout, prompt = self.config.rollout, max(map(task_length, tasks), default=0)
+        if self.config.env.name:
+            room, _ = _prompt_limit(self.config, self.model, max_tokens)
+            prompt = min(room, self.config.data.max_prompt_tokens or prompt + _OPENING_TOKENS)
+        return Limits(max_tokens, prompt, rollout.max_turns, rollout.max_turn_tokens)
+
+
+def task_length(task: Task) -> int:
+    """Of its prompt or, in supervised training, of its longest sequence."""
+    if task.demonstration is None:
+        return len(task.prompt_ids)
+    return max(len(s.prompt_ids) + len(s.reply_ids) for s in task.demonstration.sequences)
 
 
 def make_plan(config: Config, *, training: bool = True) -> Plan:
@@ -66,39 +105,58 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
     data, needed = config.data, "train" if training else "eval"
     if not getattr(data, needed):
         raise ConfigError(f"data.{needed}: this key is required")
-    model = ModelSource.open(config.model)
-    problems: list[str] = []
+    model = ModelSource.open(config.model, config.chat)
+    reader = TaskReader(
+        model.chat,
+        data.model_copy(update={"wrap_prompts": data.wrap_prompts or config.interactive}),
+        asyncio.run(_tool_schemas(config, model)) if config.tools else [],
+        config.supervised,
+        prompt_is_optional=bool(config.env.name),
+    )
     skipped = 0
 
     def load(source: DataSource, split: str, max_tokens: int) -> list[Task]:
         nonlocal skipped
-        limit, reason = _prompt_limit(config, model, max_tokens)
-        tasks, bad_rows = load_tasks(source, split, data, model.tokenizer)
-        problems.extend(bad_rows + _unjudgeable(config, tasks))
-        long = [task for task in tasks if len(task.prompt_ids) > limit]
+        limit, reason = _prompt_limit(config, model, 0 if config.supervised else max_tokens)
+        tasks = list(with_progress(reader.read(source, split), source.path, expected_rows(source)))
+        long = [task for task in tasks if task_length(task) > limit]
         # An evaluation that left prompts out would not be the evaluation it is named for.
         if split == "train" and data.skip_long_prompts and len(long) < len(tasks):
             skipped += len(long)
         else:
+            what = "conversation" if config.supervised else "prompt"
             fix = "; data.skip_long_prompts=true leaves such rows out" if split == "train" else ""
-            problems.extend(
-                f"{task.origin}: the prompt has {len(task.prompt_ids):,} tokens, but {reason}{fix}"
+            reader.problems.extend(
+                f"{task.origin}: the {what} has {task_length(task):,} tokens, but {reason}{fix}"
                 for task in long
             )
-        return [task for task in tasks if len(task.prompt_ids) <= limit]
+        return [task for task in tasks if task_length(task) <= limit] if long else tasks
 
-    sources = data.train if training else []
-    train = [task for s in sources for task in load(s, "train", config.rollout.max_tokens)]
+    sources = [load(s, "train", config.rollout.max_tokens) for s in data.train if training]
+    train = list(chain(*sources))
     evals = {source.label: load(source, "test", config.eval_max_tokens) for source in data.eval}
-    if problems:
-        raise DataError(f"bad rows in the data:{listing(problems)}")
-    plan = Plan(config, model, train, evals, skipped)
+    tasks, rewards = [*train, *chain(*evals.values())], []
+    if not config.supervised:
+        has_env = bool(config.env.name)
+        configs = config.reward or ([] if has_env else [RewardConfig(name=AUTO)])
+        rewards = resolve_rewards(configs, tasks)
+        reader.problems += unjudgeable(configs, rewards, tasks, has_env)
+    if reader.problems:
+        raise DataError(f"bad rows in the data:{listing(reader.problems)}")
+    plan = Plan(config, model, train, list(map(len, sources)), evals, rewards, skipped)
     if config.trainer.pack_length and config.trainer.pack_length < plan.longest_trained:
         raise ConfigError(
             f"trainer.pack_length: one episode can have {plan.longest_trained:,} tokens"
         )
-    asyncio.run(_try_rewards(plan))
+    if not config.supervised:
+        limits = plan.train_limits if training else plan.eval_limits
+        asyncio.run(rehearse(model, tasks, rewards, plan.playground(), plan.scorer(), limits))
     return plan
+
+
+async def _tool_schemas(config: Config, model: ModelSource) -> list[dict[str, Any]]:
+    async with Playground(config, model) as playground:
+        return playground.tools
 
 
 def _prompt_limit(config: Config, model: ModelSource, max_tokens: int) -> tuple[int, str]:
@@ -108,38 +166,6 @@ def _prompt_limit(config: Config, model: ModelSource, max_tokens: int) -> tuple[
         raise ConfigError(f"max_tokens: replies of {max_tokens:,} leave no room in {context}")
     if chosen and chosen < room:
         return chosen, f"data.max_prompt_tokens is {chosen:,}"
+    if not max_tokens:
+        return room, f"it must fit {context}"
     return room, f"replies of {max_tokens:,} leave {room:,} of {context}"
-
-
-def _unjudgeable(config: Config, tasks: list[Task]) -> list[str]:
-    """Rows that a built-in reward would get wrong, or that no reward could judge."""
-    builtin = [reward.name in BUILTIN_REWARDS for reward in config.reward]
-    if not any(builtin):
-        return []
-    problems = [
-        f"{task.origin}: its dataset, {name}, needs a verifier that is not built in; "
-        "remove such rows, or score all rows with a function of your own"
-        for task in tasks
-        if _OTHER_VERIFIERS.search(name := str(task.columns.get("dataset")))
-    ]
-    # A built-in abstains on a row with no answer, which is fine if a function judges that row.
-    missing = [task for task in tasks if not reference_answers(task.columns)]
-    if all(builtin) or len(missing) == len(tasks):
-        cause = f"none of {', '.join(ANSWER_COLUMNS)} has text or a number"
-        problems += [f"{task.origin}: no answer to check against: {cause}" for task in missing]
-    return problems
-
-
-async def _try_rewards(plan: Plan) -> None:
-    """Loads each reward and calls it once, so that a broken one fails now and not in a run."""
-    task = plan.tasks[0]
-    (text, *_) = [*reference_answers(task.columns), "42"]
-    ids = plan.model.tokenizer(text, add_special_tokens=False)["input_ids"]
-    episode = Episode(task.prompt_ids, ids, np.zeros(len(ids)), completion=text)
-    async with plan.scorer() as scorer:
-        (score, _) = await scorer.score(task, [episode, episode])
-    if score.error or score.timed_out:
-        cause = score.error or "it passed its `timeout`"
-        raise RewardError(
-            f"reward: scoring the reply {text!r:.60} to {task.origin} failed: {cause}"
-        )

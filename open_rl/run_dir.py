@@ -20,7 +20,8 @@ _MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("run_dir", "steps", "trainer", "actor", "eval", "checkpoint", "wandb"), True),
     "data": {"eval"},
     "reward": {"__all__": {"timeout", "workers"}},
-    "rollout": {"max_staleness", "refill", "max_empty_steps"},
+    "env": {"workers", "max_episodes"},
+    "rollout": {"max_staleness", "refill", "max_empty_steps", "max_seconds"},
 }
 
 
@@ -129,9 +130,9 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
-    if isinstance(old, list) and len(old) == len(new):
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict):
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         for name in old:
             yield from _differences(old[name], new[name], f"{key}.{name}".lstrip("."))
     elif old != new:

@@ -92,6 +92,8 @@ def size_for(plan: Plan, ranks: int, gpu: Gpu | None) -> Sizing:
         for length in lengths
         for checkpointing in ([False, True] if recompute is None else [recompute])
     ]
+    if config.supervised:
+        return Sizing(_alone_on(gpu, plan, options, ranks), "none", longest, 0, 0, 0, 0.0)
     trainer, cache, share = options[0], chosen or min(useful, max(_CPU_KV_CACHE, one_sequence)), 0.0
     if gpu:
         actor_bytes = parameter_count(model) * width + _VLLM_OVERHEAD
@@ -113,13 +115,28 @@ def size_for(plan: Plan, ranks: int, gpu: Gpu | None) -> Sizing:
     return Sizing(trainer, backend, longest, requests, int(cache), int(cache // token_bytes), share)
 
 
+def _alone_on(
+    gpu: Gpu | None, plan: Plan, options: list[TrainerSizing], ranks: int
+) -> TrainerSizing:
+    needed = {option: trainer_bytes(plan, option, ranks) for option in options}
+    fitting = [option for option in options if not gpu or needed[option] <= gpu.free_bytes]
+    if gpu and not (fitting or plan.config.trainer.pack_length):
+        raise ConfigError(
+            f"{plan.model.name} needs about {min(needed.values()) / GIB:.0f} GiB, and the GPU has "
+            f"{gpu.free_bytes / GIB:.0f} GiB free. Use more GPUs or optim.name=sgd; or set "
+            "trainer.pack_length to try in spite of this estimate"
+        )
+    return (fitting or options[-1:])[0]
+
+
 def require_host_memory(plan: Plan, sizing: Sizing, memory: int) -> None:
     """Past this lower bound, the kernel would kill the run with no word of why."""
     width = getattr(torch, sizing.trainer.precision).itemsize
-    needed = parameter_count(plan.model) * (width + _state_bytes_per_parameter(plan, width))
+    sampler = 0 if plan.config.supervised else width
+    needed = parameter_count(plan.model) * (sampler + _state_bytes_per_parameter(plan, width))
     if needed > memory:
         raise ConfigError(
-            f"{plan.model.name} and its sampler need over {needed / GIB:.0f} GiB, and this machine "
+            f"{plan.model.name} would need over {needed / GIB:.0f} GiB, and this machine "
             f"has {memory / GIB:.0f} GiB and no GPU. Use a smaller model or optim.name=sgd"
         )
 
@@ -137,6 +154,8 @@ def _pack_lengths(plan: Plan, preferred: Sequence[int], whole_tiles: bool) -> li
     step = rollout.prompts_per_step * (
         episode + (rollout.samples_per_prompt - 1) * rollout.max_tokens
     )
+    if plan.config.supervised:
+        step = plan.config.sft.conversations_per_step * episode
     lengths = [chosen] if chosen else [max(episode, min(length, step)) for length in preferred]
     return [TILE * math.ceil(length / TILE) if whole_tiles else length for length in lengths]
 

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console
 
@@ -12,6 +13,40 @@ from rich.console import Console
 console = Console(
     markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=os.getenv("RANK", "0") != "0"
 )
+
+
+_ROWS_PER_UPDATE = 2000
+_ROWS_PER_LINE = 100_000
+T = TypeVar("T")
+
+
+def with_progress(rows: Iterable[T], name: str, total: int | None) -> Iterator[T]:
+    """Once the rows prove to be many: a bar on stderr or, where that is a file, a few lines."""
+    from rich.progress import (
+        BarColumn,
+        MofNCompleteColumn,
+        Progress,
+        TextColumn,
+        TimeRemainingColumn,
+    )
+
+    stderr = Console(stderr=True, markup=False, highlight=False, quiet=console.quiet)
+    label = f"Checking {printable(name)}"
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn())
+    bar = Progress(*columns, TimeRemainingColumn(), console=stderr, transient=True)
+    job = bar.add_task(label, total=total)
+    try:
+        for count, row in enumerate(rows, 1):
+            if stderr.is_terminal and count % _ROWS_PER_UPDATE == 0:
+                bar.start()
+                bar.update(job, completed=count)
+            elif count % _ROWS_PER_LINE == 0:
+                share = f" ({min(count / total, 1):.0%})" if total else ""
+                stderr.print(f"{label}: {count:,} rows{share}", soft_wrap=True)
+            yield row
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 def printable(text: str) -> str:

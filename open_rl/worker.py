@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from multiprocessing import Pipe
@@ -29,11 +29,12 @@ class Worker:
         target: str,
         *args: Any,
         log: Path | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> None:
         self._connection, theirs = Pipe()
         # -P keeps files in the working directory from shadowing the modules that we import.
         command = [sys.executable, "-P", "-m", __name__, target, str(theirs.fileno())]
-        self._child = Child(command, log=log, pass_fds=[theirs.fileno()])
+        self._child = Child(command, env=env, log=log, pass_fds=[theirs.fileno()])
         theirs.close()
         self._death = ActorError(f"the {name} process died" + (f"; see {log}" if log else ""))
         self._calls: dict[int, Future[Any]] | None = {}  # None once the process is gone.
@@ -126,4 +127,5 @@ def _serve(target: str, connection: Connection) -> None:
 
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[2]), False)
+    os.dup2(2, 1)  # What users' code prints must not land in a command's JSON.
     _serve(sys.argv[1], Connection(int(sys.argv[2])))

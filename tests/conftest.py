@@ -11,6 +11,8 @@ os.environ.update(
     OMP_WAIT_POLICY="PASSIVE",
 )
 
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -45,4 +47,20 @@ def gsm8k():
     folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
     if not folder.is_dir():
         pytest.skip("GSM8K is not at ../shared/data/gsm8k")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_tokenizers(request):
+    """A folder with three real tokenizers, and real chat templates under templates/."""
+    builder = Path(__file__).parents[2] / "shared" / "chat-masks" / "build_tokenizers.py"
+    if not builder.is_file():
+        pytest.skip("the reference masks are not at ../shared/chat-masks")
+    folder = request.config.cache.mkdir("tokenizers")
+    if not (folder / "built").exists():
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # It runs pip.
+        subprocess.run(
+            [sys.executable, builder, folder], check=True, env=os.environ | {"PATH": path}
+        )
+        (folder / "built").touch()
     return folder

@@ -36,19 +36,21 @@ def loss(model, episodes, advantages, objective, temperature=1.0, start=None):
     """PPO's clipped surrogate with a truncated importance weight, and GRPO's KL estimator."""
     samples = []
     for episode, advantage in zip(episodes, advantages, strict=True):
-        ours, terms = logprobs(model, episode, temperature), []
-        anchor = start and logprobs(start, episode, temperature).detach()
-        for t in trained_tokens(episode):
-            ratio = torch.exp(ours[t] - float(episode.logprobs[t]))
-            cap = objective.max_importance_weight
-            if cap and ratio > cap:
-                ratio = ratio * (cap / ratio.item())
-            clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
-            term = -min(ratio * advantage, clipped * advantage)
-            if objective.kl_coef:
-                odds = torch.exp(anchor[t] - ours[t])
-                term = term + objective.kl_coef * (odds - torch.log(odds) - 1)
-            terms.append(term)
+        terms = []
+        for sequence in [episode, *episode.forks]:
+            ours = logprobs(model, sequence, temperature)
+            anchor = start and logprobs(start, sequence, temperature).detach()
+            for t in trained_tokens(sequence):
+                ratio = torch.exp(ours[t] - float(sequence.logprobs[t]))
+                cap = objective.max_importance_weight
+                if cap and ratio > cap:
+                    ratio = ratio * (cap / ratio.item())
+                clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
+                term = -min(ratio * advantage, clipped * advantage)
+                if objective.kl_coef:
+                    odds = torch.exp(anchor[t] - ours[t])
+                    term = term + objective.kl_coef * (odds - torch.log(odds) - 1)
+                terms.append(term)
         if terms:
             samples.append(terms)
     if objective.normaliser == "token":
@@ -100,7 +102,8 @@ def assert_same_gradients(gradients, model, tolerance=1e-4):
 
 def gap(model, episode, temperature=1.0):
     """The largest difference between the sampler's logprobs and ours."""
-    return np.abs(logprobs(model, episode, temperature).detach().numpy() - episode.logprobs).max()
+    gaps = logprobs(model, episode, temperature).detach().numpy() - episode.logprobs
+    return np.abs(gaps[trained_tokens(episode)]).max()
 
 
 def worst_gap(folder, records, temperature=0.7):

@@ -16,7 +16,7 @@ from open_rl.envs import reasoning_gym as adapter
 from open_rl.envs.env import Feedback
 from open_rl.envs.openenv import OpenEnv
 from open_rl.envs.reasoning_gym import ReasoningGym
-from open_rl.errors import ConfigError, DataError, OpenRLError
+from open_rl.errors import ConfigError, DataError, EnvError, OpenRLError
 
 
 def started(task, seed=0, **options):
@@ -356,7 +356,6 @@ def test_mcp_tools_give_text_rewards_and_done():
         assert await tool.function(digit=5) == Feedback("Wrong.")
         assert await tool.function(digit=3) == Feedback("Right.", 1.0, done=True)
         assert await env.step("I am done.") == Feedback(done=True)
-        assert await env.final_reward() == 0
         await env.close()
 
     with openenv_server(mcp=True) as url:
@@ -373,10 +372,8 @@ def test_a_restarted_server_fails_the_episode(mcp):
             await env.reset({"seed": 13})
         with openenv_server(mcp, port=int(url.rpartition(":")[2])):
             await asyncio.sleep(0.05)  # The client learns that its socket is closed.
-            if mcp:
-                assert await env.tools[0].function(digit=3) == Feedback(done=True)
-            with pytest.raises(ConnectionClosed):
-                await (env.final_reward() if mcp else env.step('{"guess": "3"}'))
+            with pytest.raises(EnvError if mcp else ConnectionClosed):
+                await (env.tools[0].function(digit=3) if mcp else env.step('{"guess": "3"}'))
             await env.close()
 
     asyncio.run(episode())

@@ -71,7 +71,7 @@ def test_eval_sets_can_be_named(load):
         ("data.train.splt=a", "data.train.0.splt: unknown key; did you mean split?"),
         ("steps=0", "steps: Input should be greater than 0"),
         ("optim.lr=nan", "optim.lr: Input should be a finite number"),
-        ("objective=ppo", "objective.name: Input should be 'dapo' or 'grpo', not 'ppo'"),
+        ("objective=ppo", "objective.name: Input should be 'dapo', 'grpo' or 'sft', not 'ppo'"),
         ("objective.max_importance_weight=1.1", "must be above 1 + clip_high"),
         ("rollout.samples_per_prompt=1", "greater than or equal to 2"),
         ("rollout.temperature=0", "rollout.temperature"),
@@ -81,6 +81,11 @@ def test_eval_sets_can_be_named(load):
         ("actor.vllm_args=[--override_generation_config, x]", "--override-generation-config is"),
         ("data.eval=[a/test.csv, b/test.csv]", "two entries are called 'test'"),
         ("data.eval={../up: a.csv}", "data.eval.0.name"),
+        ("data.train=[{path: a.csv, weight: 2}, b.csv]", "give every source one"),
+        ("data.eval.weight=2", "an eval set takes no weight"),
+        ("objective=sft", "objective sft samples nothing, so it takes no `reward`"),
+        ("sft.conversations_per_step=3", "needs `objective: sft`"),
+        ("reward=[math, {name: math, datasets: gsm8k}]", "cover the same rows"),
         ("steps", "an override is key=value"),
     ],
 )
@@ -89,10 +94,24 @@ def test_a_bad_setting_is_named(load, override, message):
         load(override)
 
 
-def test_a_refused_secret_is_not_repeated(load):
-    with pytest.raises(ConfigError, match="--hf-token") as error:
-        load("actor.vllm_args=[--hf-token=hf_secret]")
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("actor.vllm_args=[--hf-token=hf_secret]", "--hf-token"),
+        ("reward.options.api_key=hf_secret", "api_key would be saved"),
+        ("env.options={server: {url: 'http://me:hf_secret@host'}}", "url would be saved"),
+    ],
+)
+def test_a_refused_secret_is_not_repeated(load, override, message):
+    with pytest.raises(ConfigError, match=message) as error:
+        load(override)
     assert "hf_secret" not in str(error.value)
+
+
+def test_options_are_read_as_yaml(load):
+    config = load("chat.options.enable_thinking=false", "env=a.py:B", "env.options.size=3")
+    assert (config.chat.options, config.env.options) == ({"enable_thinking": False}, {"size": 3})
+    assert config.env.name == "a.py:B"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import tiny
 from open_rl import make_plan
 from open_rl.config import DataConfig, DataSource
 from open_rl.data.files import read_rows
-from open_rl.data.rows import parse_row, reference_answers
+from open_rl.data.rows import parse_columns, parse_prompt, reference_answers
 from open_rl.errors import ConfigError, DataError
 
 ROWS = [{"question": 'one, "two"; 3?', "answer": "007"}, {"question": "a\nb?", "answer": "1.50"}]
@@ -20,8 +20,8 @@ USER = [{"role": "user", "content": "q"}]
 
 
 def parsed(row, **options):
-    prompt, columns = parse_row(row, DataConfig(**options))
-    return prompt, reference_answers(columns)
+    columns = parse_columns(row)
+    return parse_prompt(columns, DataConfig(**options)), reference_answers(columns)
 
 
 def read(path, **options):
@@ -82,6 +82,12 @@ def test_parquet_gzip_and_dataset_repositories(tmp_path):
         ({"prompt": USER, "reward_model": {"ground_truth": "34"}}, USER, ["34"]),
         ({"prompt": repr(USER), "answer": 1}, USER, ["1"]),
         ({"prompt": json.dumps(USER, indent=1), "answer": 1}, USER, ["1"]),
+        (
+            {"conversations": [{"from": "Human", "value": "q"}, {"from": "gpt", "value": "5"}]},
+            USER,
+            [],
+        ),
+        ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "q"}]}]}, USER, []),
         ({"prompt": "q", "answer": 5.0}, "q", ["5"]),
         ({"question": "q", "answer": "9 + 9 = <<9+9=18>>18\n#### 18"}, USER, ["18"]),
         ({"problem": "q", "solution": "long", "answer": "\\frac12"}, USER, ["\\frac12"]),
@@ -145,7 +151,7 @@ def test_every_bad_row_is_named_in_one_pass(plan):
         "6": "messages has",
         "7": "expected an",
         "8": "the prompt",
-        "9": "the prompt",
+        "9": "the text",
         "10": "nested too",
     }
     assert "has 107 tokens, but replies of 200 leave 56" in str(error.value)

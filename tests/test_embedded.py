@@ -11,7 +11,6 @@ from open_rl import ModelSource
 from open_rl.episode import Score, Task
 from open_rl.rollout import transfer
 from open_rl.rollout.embedded import EmbeddedSampler, choose_tokens
-from open_rl.rollout.player import CacheBudget, Player
 from open_rl.rollout.sampler import Sampling
 
 STOPS = (tiny.EOS, tiny.END_OF_TURN)
@@ -50,18 +49,40 @@ def test_a_group_costs_one_prefill(tiny_model):
     assert seen == [30, 8, 8]
 
 
+@pytest.mark.parametrize("kind", ["llama", "olmo3"])
+def test_a_later_turn_computes_only_its_new_tokens_until_the_weights_change(
+    kind, tiny_model, tmp_path
+):
+    sampler = EmbeddedSampler(ModelSource.open(str(tiny_model(kind))), remembered_tokens=999)
+    model, seen = reference.load(tiny_model(kind)), []
+    sampler._model.register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
+
+    async def turns():
+        context = PROMPTS[2]
+        for turn in range(3):
+            if turn == 2:
+                weights = {n: p.data.mul_(1.1).float() for n, p in model.named_parameters()}
+                with transfer.by_file(weights, tmp_path) as info:
+                    await sampler.update_weights(info, 1)
+            pair = [sampler.generate(context, Sampling(3, ()), seed) for seed in range(2)]
+            _, episode = await asyncio.gather(*pair)
+            assert reference.gap(model, episode) < 1e-4
+            context = np.append(episode.token_ids, [5, 6, 7, 8])
+
+    asyncio.run(turns())
+    assert seen == [30, 2, 2, 5, 2, 2, 44, 2, 2]
+
+
 def test_any_stop_token_finishes_a_reply_and_stays_in_it(tiny_model):
     source = ModelSource.open(str(tiny_model("olmo2")))
 
     class Unscored:
-        async def score(self, task, episodes):
+        async def score(self, task, episodes, max_tokens):
             return [Score() for _ in episodes]
 
     async def play():
-        sampling, decode = Sampling(6, source.stop_ids), source.tokenizer.decode
-        player = Player(
-            EmbeddedSampler(source), CacheBudget(1, 1), Unscored(), decode, sampling, 400
-        )
+        sampler, sampling = EmbeddedSampler(source), Sampling(6, source.stop_ids)
+        player = tiny.player(sampler, Unscored(), sampling, 400, requests=1, chat=source.chat)
         return await (await player.start(Task("", "", {}, PROMPTS[1]), [0]))
 
     episodes = asyncio.run(play()).episodes

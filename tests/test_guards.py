@@ -11,7 +11,7 @@ import torch
 
 import tiny
 from open_rl import MetricsFileCallback, ParityCallback
-from open_rl.episode import Episode, Group, Score
+from open_rl.episode import Episode, Group, Score, Task
 from open_rl.errors import ParityError, RunDirError
 from open_rl.rollout.metrics import eval_metrics
 from open_rl.run_dir import RunDir
@@ -73,7 +73,7 @@ def test_metrics_resume_with_one_valid_line_per_step(tmp_path):
 
 def test_an_abstention_is_no_pass_and_no_zero():
     episodes = [Episode([1], [2], [0], score=Score(reward)) for reward in (1, 0, 0, None)]
-    metrics = eval_metrics([Group(None, episodes)], pass_reward=1)
+    metrics = eval_metrics([Group(Task("", "", {}, []), episodes)], pass_reward=1)
     assert (metrics["pass@1"], metrics["pass@4"]) == (0.25, 1)
     assert (metrics["reward"], metrics["abstained_fraction"]) == (pytest.approx(1 / 3), 0.25)
 

@@ -9,52 +9,12 @@ import pytest
 import tiny
 from open_rl import Episode, make_plan
 from open_rl.config import RewardConfig, RolloutConfig
-from open_rl.data.rows import reference_answers
 from open_rl.episode import Task
 from open_rl.errors import RewardError
-from open_rl.rewards.builtin import exact, math
+from open_rl.rewards.routing import resolve_rewards
 from open_rl.rewards.scorer import Scorer
-from open_rl.rollout.player import CacheBudget, Player
 from open_rl.rollout.sampler import Sampling
 from open_rl.rollout.stream import Cursor, RolloutStream
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [
-        ("So she makes $18 a day.", "18", 1),
-        ("3 + 4 = 7\n#### 1,000", "1000", 1),
-        ("#### Step 1\nIt is 5.", "5", 1),
-        ("#### 1.\nIt is 5.", "5", 1),
-        ("It is 1000.", "1,000", 1),
-        ("\\boxed{0.5}", "\\frac{1}{2}", 1),
-        ("\\boxed{\\sqrt{8}}", "Thus we get $\\boxed{2\\sqrt{2}}$.", 1),
-        ("\\boxed{0.00001}", "1e-05", 1),
-        ("\\boxed{70}", "070", 1),
-        ("It is 1200.", "1\xa0200", 1),
-        ("It is 18.", "1\uff18.", 1),
-        ("The answer is -3", "3", 0),
-        ("#### 3", "-3", 0),
-        ("I do not know.", "3", 0),
-        ("", "3", 0),
-        ("<think>\\boxed{3}</think>It is 4.", "3", 0),
-        ("<think>It might be 3", "3", 0),
-    ],
-)
-def test_math(completion, answer, reward):
-    assert math(completion, [answer]) == reward
-
-
-def test_exact():
-    replies = [" Paris\n", "<think>hm</think>Rome", "paris", "Paris."]
-    assert [exact(reply, ["Paris", "Rome"]) for reply in replies] == [1, 1, 0, 0]
-
-
-def test_math_accepts_every_gsm8k_solution_and_no_neighbouring_number(gsm8k):
-    for row in tiny.read_jsonl(gsm8k / "test.jsonl"):
-        (answer,) = reference_answers(row)
-        assert math(row["answer"], [answer]) == 1, row
-        assert math(row["answer"], [str(int(answer.replace(",", "")) + 1)]) == 0, row
 
 
 def score(rewards, *batches, prompt="p", columns=None):
@@ -64,7 +24,7 @@ def score(rewards, *batches, prompt="p", columns=None):
 
     async def run():
         configs = [RewardConfig.model_validate(reward) for reward in rewards]
-        async with Scorer(configs, [*columns, "other"], steps=9) as scorer:
+        async with Scorer(resolve_rewards(configs, [task]), [*columns, "other"], steps=9) as scorer:
             groups = ([Episode([1], [7, 8], [0, 0], completion=t) for t in b] for b in batches)
             return await asyncio.gather(*(scorer.score(task, group) for group in groups))
 
@@ -214,9 +174,9 @@ def test_a_broken_reward_is_an_error_before_training(
         make_plan(tiny.config(tiny_model(), data=data, reward=reward, rollout={"max_tokens": 8}))
 
 
-@pytest.mark.parametrize("reward", ["math", "exact"])
+@pytest.mark.parametrize(("reward", "weight"), [("math", None), ("exact", 3)])
 def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuffling(
-    reward, tiny_model, tmp_path
+    reward, weight, tiny_model, tmp_path
 ):
     def question(i):
         return f"{i} squared?" + " " * 99 * (i % 5 == 0)  # Every fifth is too long.
@@ -226,6 +186,7 @@ def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuf
     files = [
         tiny.write_jsonl(tmp_path / f"{i}.jsonl", rows) for i, rows in enumerate([first, second])
     ]
+    files = [{"path": file, "weight": weight} for file in files]
     data = {"train": files, "max_prompt_tokens": 50, "skip_long_prompts": True}
     plan = make_plan(tiny.config(tiny_model(), data=data, reward=reward, rollout={"max_tokens": 8}))
     tokenizer = plan.model.tokenizer
@@ -243,8 +204,10 @@ def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuf
         config = RolloutConfig(prompts_per_step=64, samples_per_prompt=2, drop_equal_rewards=False)
         async with plan.scorer() as scorer:
             sampling = Sampling(8, plan.model.stop_ids)
-            player = Player(Oracle(), CacheBudget(999, 16), scorer, tokenizer.decode, sampling, 2)
-            stream = RolloutStream(player, plan.train, config, seed=1, last_step=1, cursor=Cursor())
+            player = tiny.player(Oracle(), scorer, sampling, 2, requests=16, chat=plan.model.chat)
+            stream = RolloutStream(
+                player, plan.train, config, order=plan.order(), seed=1, last_step=1, cursor=Cursor()
+            )
             return (await stream.next_step()).kept.values()
 
     groups = asyncio.run(two_epochs())

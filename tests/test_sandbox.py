@@ -310,8 +310,7 @@ def test_tool_shows_errors_with_only_the_models_own_lines():
 
 def test_tool_names_the_limit_and_keeps_earlier_output(monkeypatch):
     shown = python("for _ in range(10**4): print('x' * 999)")
-    assert len(shown) < 4200
-    assert "characters left out" in shown
+    assert len(shown) < python_tool.LIMITS.output_bytes + 200
     assert "bytes on output" in shown
     monkeypatch.setattr(python_tool, "LIMITS", Limits(seconds=0.1))
     assert python(f"print('a')\n{SPIN}") == "a\nStopped at the time limit of 0.1 s of CPU."

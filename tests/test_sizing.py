@@ -1,13 +1,12 @@
 """The memory plan for a GPU, worked out without one."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from transformers import Qwen3Config
 
 import tiny
 from open_rl import ModelSource
+from open_rl.episode import Task
 from open_rl.errors import ConfigError
 from open_rl.plan import Plan
 from open_rl.sizing import GIB, Gpu, parameter_count, require_host_memory, size_for, trainer_bytes
@@ -24,8 +23,8 @@ def plan_for(shape, max_tokens=4096, **sections):
         tie_word_embeddings=True,
     )
     settings = tiny.config(rollout={"max_tokens": max_tokens}, **sections)
-    task = SimpleNamespace(prompt_ids=np.zeros(200))
-    return Plan(settings, ModelSource(shape, None, config, None, ()), [task], {}, 0)
+    task = Task("", "", {}, np.zeros(200))
+    return Plan(settings, ModelSource(shape, None, config, None, (), None), [task], [1], {}, [], 0)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from open_rl import Episode
 from open_rl.config import RolloutConfig
+from open_rl.data.order import Order
 from open_rl.episode import Score, Task
 from open_rl.errors import ActorError, RolloutError
 from open_rl.rollout.metrics import step_metrics
-from open_rl.rollout.player import CacheBudget, Player
 from open_rl.rollout.sampler import Sampling
 from open_rl.rollout.stream import Cursor, RolloutStream
 
@@ -43,15 +44,15 @@ class Scripted:
             prompt_ids, [1] * length, [0] * length, policy_versions=(first, self.version)
         )
 
-    async def score(self, task, episodes):
+    async def score(self, task, episodes, max_tokens):
         tie = self.rng.random() < self.tie_rate
         return [Score(None if i == 2 else 0 if tie else i) for i in range(len(episodes))]
 
-    def stream(self, config, steps, cursor=None, tokens=10**6, requests=10**6):
-        budget = CacheBudget(tokens, requests)
-        player = Player(self, budget, self, str, SAMPLING, config.samples_per_prompt)
+    def stream(self, config, steps, cursor=None, **budget):
+        player = tiny.player(self, self, SAMPLING, config.samples_per_prompt, **budget)
+        order = Order([len(TASKS)], None, 0)
         return RolloutStream(
-            player, TASKS, config, seed=0, last_step=steps, cursor=cursor or Cursor()
+            player, TASKS, config, order=order, seed=0, last_step=steps, cursor=cursor or Cursor()
         )
 
 

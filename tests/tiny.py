@@ -1,9 +1,11 @@
 """Small random models of every supported architecture, and a task that they can learn."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import yaml
@@ -11,6 +13,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from open_rl import Config
+from open_rl.envs.play import Playground
+from open_rl.envs.turns import Limits
+from open_rl.rollout.player import CacheBudget, Player
 
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCAB = 48
@@ -53,6 +58,18 @@ def save_tokenizer(folder):
     ).save_pretrained(folder)
 
 
+def bytewise_tokenizer(template):
+    """A byte for a token, and a control token for each that the template spells."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(sorted(set(re.findall(r"<[|\uff5c][^<>\s'\"]+>", template))))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<|bos|>", eos_token="<|eos|>", chat_template=template
+    )
+
+
 def save_model(kind, folder):
     model_type = kind.split("-")[0]
     settings = {
@@ -92,6 +109,14 @@ def save_model(kind, folder):
 def config(model="unused", **sections):
     settings = {"model": str(model), "data": {"train": "unused.jsonl"}, "reward": "exact"}
     return Config.model_validate(settings | sections)
+
+
+def player(sampler, scorer, sampling, samples, *, tokens=10**6, requests=10**6, chat=None):
+    """Of single turns."""
+    chat = chat or SimpleNamespace(decode=str)
+    model = SimpleNamespace(chat=chat, config=SimpleNamespace(vocab_size=VOCAB))
+    budget, limits = CacheBudget(tokens, requests), Limits(sampling.max_tokens, 999)
+    return Player(sampler, budget, Playground(config(), model), scorer, sampling, limits, samples)
 
 
 def write_jsonl(path, rows):

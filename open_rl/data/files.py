@@ -7,6 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,13 +19,18 @@ from open_rl.errors import DataError
 Rows = Iterator[tuple[str, Any]]
 
 MAX_ROW_CHARACTERS = 64 * 1024 * 1024
+MAX_SEEDS = 10_000_000
 _HEADER_SEARCH_LINES = 20
+_HEADER_COLUMNS = (*PROMPT_COLUMNS, "completion", "seed")
+_STRUCTURED_COLUMNS = {*PROMPT_COLUMNS, "completion", "tools", "chat_template_kwargs"}
 
 
 def read_rows(source: DataSource, default_split: str) -> Rows:
     path = Path(source.path).expanduser()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if not path.is_dir() and suffix in _READERS:
+    if source.path.startswith("seeds:"):
+        rows = _count_seeds(source.path)
+    elif not path.is_dir() and suffix in _READERS:
         if source.split or source.subset:
             raise DataError(f"{source.path}: `split` and `subset` are for Hub datasets, not files")
         rows = _read_file(path, _READERS[suffix])
@@ -33,6 +39,25 @@ def read_rows(source: DataSource, default_split: str) -> Rows:
     else:
         rows = _read_hub(source, source.split or default_split)
     return islice(rows, source.limit)
+
+
+def expected_rows(source: DataSource) -> int | None:
+    """For a progress bar: the lines of a plain file that has a row on each."""
+    path = Path(source.path).expanduser()
+    lined = path.is_file() and path.suffix.lower() in (".jsonl", ".ndjson", ".csv", ".tsv")
+    if source.limit or not lined:
+        return source.limit
+    with suppress(OSError), path.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b""))
+    return None
+
+
+def _count_seeds(name: str) -> Rows:
+    """Rows for an environment that makes up its problems."""
+    ends = re.fullmatch(r"seeds:(\d{1,18})-(\d{1,18})", name)
+    if not ends or int(ends[2]) - int(ends[1]) >= MAX_SEEDS:
+        raise DataError(f"{name}: write seeds:FIRST-LAST, for at most {MAX_SEEDS:,} seeds")
+    return ((f"seed {seed}", {"seed": seed}) for seed in range(int(ends[1]), int(ends[2]) + 1))
 
 
 def _read_file(path: Path, reader: Callable[[Path], Rows]) -> Rows:
@@ -120,12 +145,12 @@ def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]]:
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [cell.strip() for cell in cells]
-            if any(name.lower() in PROMPT_COLUMNS for name in header):
+            if any(name.lower() in _HEADER_COLUMNS for name in header):
                 names = [name for name in header if name]
                 if len(set(names)) < len(names):
                     raise DataError(f"{path}, line {number}: two columns have the same name")
                 return number, delimiter, header
-    raise DataError(f"{path}: found no header that names one of {', '.join(PROMPT_COLUMNS)}")
+    raise DataError(f"{path}: found no header that names one of {', '.join(_HEADER_COLUMNS)}")
 
 
 def _read_parquet(path: Path) -> Rows:
@@ -133,7 +158,18 @@ def _read_parquet(path: Path) -> Rows:
 
     with ParquetFile(path) as file:
         rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-        yield from ((f"{path}, row {i}", row) for i, row in enumerate(rows, 1))
+        yield from ((f"{path}, row {i}", _from_arrow(row)) for i, row in enumerate(rows, 1))
+
+
+def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object the fields of all others, as nulls, which a template would print."""
+    return {k: _without_nulls(v) if k.lower() in _STRUCTURED_COLUMNS else v for k, v in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _read_hub(source: DataSource, split: str) -> Rows:
@@ -146,7 +182,8 @@ def _read_hub(source: DataSource, split: str) -> Rows:
             f"{source.path}: not a data file, and split {split!r} could not be loaded from a "
             f"dataset of that name (the keys are `path`, `subset` and `split`): {error}"
         ) from None
-    yield from ((f"{source.path}, {split} row {i}", row) for i, row in enumerate(dataset, 1))
+    for number, row in enumerate(dataset, 1):
+        yield f"{source.path}, {split} row {number}", _from_arrow(row)
 
 
 _READERS = {

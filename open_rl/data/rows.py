@@ -1,53 +1,91 @@
 """Finds the prompt and the reference answer in the row forms that people have."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from open_rl.config import DataConfig
-from open_rl.episode import Prompt
+from open_rl.data.messages import parse_messages
+from open_rl.episode import Message, Prompt
 from open_rl.errors import DataError
 
 # In order of preference.
-PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
+PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "conversations")
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+_REPLY_COLUMNS = ("completion", "response", "solution", "answer")
+_KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_REPLY_COLUMNS, "dataset", "tools", "system"}
+_WHOLE_CONVERSATIONS = ("messages", "conversations")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
-def parse_row(row: Any, config: DataConfig) -> tuple[Prompt, dict[str, Any]]:
-    """The prompt of a row, and the columns that reward functions receive."""
+def parse_columns(row: Any) -> dict[str, Any]:
+    """The row, with the columns that we read also under their lower-case names."""
     if isinstance(row, DataError):
         raise row
     if not isinstance(row, dict):
         raise DataError(f"expected an object with named columns, not {type(row).__name__}")
     columns = dict(row)
     for name, value in row.items():
-        if (known := name.strip().lower()) in PROMPT_COLUMNS + ANSWER_COLUMNS:
+        if (known := name.strip().lower()) in _KNOWN:
             columns.setdefault(known, value)
-    column = next((name for name in PROMPT_COLUMNS if not _is_blank(columns.get(name))), None)
-    if column is None:
-        raise DataError(
-            f"no prompt: none of {', '.join(PROMPT_COLUMNS)} has a value "
-            f"(the columns are {', '.join(row)})"
-        )
-    prompt = _parse_prompt(columns[column], column, config)
-    columns.pop("prompt", None)
-    return prompt, columns
+    return columns
+
+
+def has_prompt(columns: Mapping[str, Any]) -> bool:
+    return _first_filled(columns, PROMPT_COLUMNS) is not None
+
+
+def parse_prompt(columns: Mapping[str, Any], config: DataConfig) -> Prompt:
+    """What the model is asked, in training with rewards."""
+    column, prompt = _parse_prompt_column(columns, config)
+    if not isinstance(prompt, str):
+        # Datasets that also serve for SFT end in the reference reply, which would give it away.
+        while column in _WHOLE_CONVERSATIONS and prompt and prompt[-1]["role"] == "assistant":
+            prompt.pop()
+        if not any(message["role"] == "user" for message in prompt):
+            raise DataError(f"{column} has no user message")
+    return prompt
+
+
+def parse_demonstration(
+    columns: Mapping[str, Any], config: DataConfig
+) -> list[Message] | tuple[str, str]:
+    """A whole conversation, or a plain prompt and its continuation."""
+    column, prompt = _parse_prompt_column(columns, config)
+    if column in _WHOLE_CONVERSATIONS and not isinstance(prompt, str):
+        return prompt
+    if (name := _first_filled(columns, _REPLY_COLUMNS)) is None:
+        raise DataError(f"no reply to train on: none of {', '.join(_REPLY_COLUMNS)} has a value")
+    reply = parse_reply(columns[name], name)
+    if isinstance(prompt, str):
+        if not isinstance(reply, str):
+            raise DataError(f"the prompt is plain text, so {name} must be too")
+        return prompt, reply
+    reply = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
+    return [message | {"train": False} for message in prompt] + reply
+
+
+def parse_reply(value: Any, column: str) -> Prompt:
+    if isinstance(value, str | int | float) and not _MESSAGES_AS_TEXT.match(str(value)):
+        return _as_text(value)
+    return parse_messages(value, column)
 
 
 def reference_answers(columns: Mapping[str, Any]) -> list[str]:
     """The accepted answers of a row. Of a worked solution, only its `####` line counts."""
-    values = (columns.get(name) for name in ANSWER_COLUMNS)
-    value = next((value for value in values if not _is_blank(value)), None)
+    value = columns.get(_first_filled(columns, ANSWER_COLUMNS) or "")
     if value is None and isinstance(columns.get("reward_model"), dict):
         value = columns["reward_model"].get("ground_truth")
     choices = value if isinstance(value, list) else [value]
     texts = (_as_text(choice) for choice in choices if isinstance(choice, str | int | float))
     return [answer for text in texts if (answer := text.rpartition("####")[2].strip())]
+
+
+def dataset_names(columns: Mapping[str, Any]) -> list[str]:
+    """open-instruct's `dataset` is a name, or a list with a name for each `ground_truth`."""
+    value = columns.get("dataset")
+    names = value if isinstance(value, list) else [value]
+    return [str(name).strip() for name in names if not _is_blank(name)]
 
 
 def _as_text(value: str | float) -> str:
@@ -61,40 +99,26 @@ def _is_blank(value: Any) -> bool:
     return value is None or value == [] or value != value  # Tables store a gap as NaN.
 
 
-def _parse_prompt(value: Any, column: str, config: DataConfig) -> Prompt:
-    if isinstance(value, str):
-        if column == "messages" or _MESSAGES_AS_TEXT.match(value):
-            value = _decode_messages(value, column)
-        elif column == "prompt" and not (config.wrap_prompts or config.system_prompt):
-            return value  # As in TRL, a plain `prompt` is continued, not answered.
-        else:
-            value = [{"role": "user", "content": value}]
-    if not isinstance(value, list):
-        raise DataError(f"{column} must be text or a list of messages, not {type(value).__name__}")
-    messages = [_parse_message(message, f"{column}[{i}]") for i, message in enumerate(value)]
-    # Datasets that also serve for SFT end in the reference reply, which would give it away.
-    while column == "messages" and messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not any(message["role"] == "user" for message in messages):
-        raise DataError(f"{column} has no user message")
-    if config.system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": config.system_prompt})
-    return messages
+def _first_filled(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if not _is_blank(columns.get(name))), None)
 
 
-def _decode_messages(text: str, column: str) -> Any:
-    """A table holds a list as JSON or, when pandas wrote it, as a Python literal."""
-    for decode in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return decode(text.strip())
-    raise DataError(f"{column} is text that does not parse as a list of messages")
-
-
-def _parse_message(message: Any, where: str) -> dict[str, Any]:
-    if not (isinstance(message, dict) and isinstance(message.get("content"), str)):
-        raise DataError(f"{where} needs a `role` and text as its `content`")
-    role = str(message.get("role")).strip().lower()
-    if role not in _ROLES:
-        raise DataError(f"{where} has the role {role!r}; use one of {', '.join(_ROLES)}")
-    # Arrow gives every message the fields of every other, as nulls.
-    return {key: value for key, value in message.items() if value is not None} | {"role": role}
+def _parse_prompt_column(columns: Mapping[str, Any], config: DataConfig) -> tuple[str, Prompt]:
+    if (column := _first_filled(columns, PROMPT_COLUMNS)) is None:
+        raise DataError(
+            f"no prompt: none of {', '.join(PROMPT_COLUMNS)} has a value "
+            f"(the columns are {', '.join(columns)})"
+        )
+    value, system = columns[column], config.system_prompt
+    if column == "conversations" and isinstance(columns.get("system"), str):  # ShareGPT
+        system = columns["system"] or system
+    whole = column in _WHOLE_CONVERSATIONS
+    if isinstance(value, str) and not (whole or _MESSAGES_AS_TEXT.match(value)):
+        if column == "prompt" and not (config.wrap_prompts or system):
+            return column, value  # As in TRL, a plain `prompt` is continued, not answered.
+        messages = [{"role": "user", "content": value}]
+    else:
+        messages = parse_messages(value, column)
+    if system and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return column, messages

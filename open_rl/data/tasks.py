@@ -1,71 +1,92 @@
 """Builds tokenised tasks from a data source, and reports every row that cannot be one."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
+from open_rl.chat.codec import require_unicode
+from open_rl.chat.masks import Layout, demonstration, lay_out
+from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
+from open_rl.data import rows
 from open_rl.data.files import read_rows
-from open_rl.data.rows import parse_row
+from open_rl.data.messages import conversation_of
 from open_rl.episode import Prompt, Task
 from open_rl.errors import DataError
+from open_rl.reasoning import unclosed_reasoning
 
 _ROWS_PER_TOKENISER_CALL = 1024
+_NO_IDS = np.empty(0, np.int32)
 
 
-def load_tasks(
-    source: DataSource, default_split: str, config: DataConfig, tokenizer: Any
-) -> tuple[list[Task], list[str]]:
-    """The tasks of the good rows, and a problem for each bad one."""
-    tasks, problems = [], []
-    rows = read_rows(source, default_split)
-    while chunk := list(islice(rows, _ROWS_PER_TOKENISER_CALL)):
-        parsed, texts = [], []
-        for origin, row in chunk:
-            try:
-                prompt, columns = parse_row(row, config)
-                texts.append(_render(prompt, tokenizer))
-                parsed.append((origin, prompt, columns))
-            except DataError as error:
-                problems.append(f"{origin}: {error}")
-        encoded = (
-            tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if texts else []
-        )
-        for fields, text, ids in zip(parsed, texts, encoded, strict=True):
-            tasks.append(Task(*fields, np.array(ids, np.int32), text.rstrip().endswith("<think>")))
-    if not (tasks or problems):
-        problems.append(f"{source.path}: has no rows")
-    _add_bos_to_plain_prompts(tasks, tokenizer)
-    return tasks, problems
+@dataclass
+class TaskReader:
+    """Gathers a problem for each bad row, so that one pass reports them all."""
 
+    chat: Chat
+    config: DataConfig
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    supervised: bool = False
+    # An environment may write the prompt.
+    prompt_is_optional: bool = False
+    problems: list[str] = field(default_factory=list)
 
-def _render(prompt: Prompt, tokenizer: Any) -> str:
-    try:
-        text = prompt if isinstance(prompt, str) else _apply_template(prompt, tokenizer)
-        text.encode()
-    except (TemplateError, ValueError) as error:
-        raise DataError(f"the prompt cannot be rendered for this model: {error}") from None
-    return text
+    def __post_init__(self) -> None:
+        # A chat template writes its own BOS. Plain text gets one if the model's text has one.
+        tokenizer = self.chat.tokenizer
+        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        self._bos = tokenizer.bos_token_id if adds_bos else None
 
+    def read(self, source: DataSource, default_split: str) -> Iterator[Task]:
+        remaining, empty = read_rows(source, default_split), True
+        while chunk := list(islice(remaining, _ROWS_PER_TOKENISER_CALL)):
+            empty, tasks, layouts = False, [], []
+            for origin, row in chunk:
+                try:
+                    columns = rows.parse_columns(row)
+                    parse = self._demonstration if self.supervised else self._prompt
+                    prompt, layout = parse(columns)
+                except DataError as error:
+                    self.problems.append(f"{origin}: {error}")
+                    continue
+                dataset = source.name or "+".join(rows.dataset_names(columns)) or source.label
+                tasks.append(Task(origin, prompt, columns, _NO_IDS, dataset=dataset))
+                layouts.append(layout)
+            self._tokenise(tasks, layouts)
+            yield from tasks
+        if empty:
+            self.problems.append(f"{source.path}: has no rows")
 
-def _apply_template(messages: list[dict[str, Any]], tokenizer: Any) -> str:
-    if tokenizer.chat_template is None:
-        raise DataError("the model has no chat template, so give it a plain-text `prompt` column")
-    prefilled = messages[-1]["role"] == "assistant"
-    return tokenizer.apply_chat_template(
-        messages,
-        tokenize=False,
-        add_generation_prompt=not prefilled,
-        continue_final_message=prefilled,
-    )
+    def _prompt(self, columns: dict[str, Any]) -> tuple[Prompt, list[Layout]]:
+        if self.prompt_is_optional and not rows.has_prompt(columns):
+            system = self.config.system_prompt
+            return [{"role": "system", "content": system}] if system else [], [[""]]
+        prompt = rows.parse_prompt(columns, self.config)
+        if isinstance(prompt, str):
+            return prompt, [[require_unicode(prompt)]]
+        return prompt, [[self.chat.prompt_text(conversation_of(prompt, columns, self.tools))]]
 
+    def _demonstration(self, columns: dict[str, Any]) -> tuple[Prompt, list[Layout]]:
+        given = rows.parse_demonstration(columns, self.config)
+        if isinstance(given, tuple):
+            (prompt, reply), eos = map(require_unicode, given), self.chat.tokenizer.eos_token or ""
+            return prompt, [[prompt, reply.removesuffix(eos) + eos]]
+        return given, lay_out(self.chat, conversation_of(given, columns, self.tools))
 
-def _add_bos_to_plain_prompts(tasks: list[Task], tokenizer: Any) -> None:
-    """A chat template writes its own BOS. Plain text gets one if the model's text has one."""
-    bos = tokenizer.bos_token_id
-    if tokenizer("a")["input_ids"][0] == bos:
-        for task in tasks:
-            if isinstance(task.prompt, str) and task.prompt_ids[0] != bos:
-                task.prompt_ids = np.insert(task.prompt_ids, 0, bos)
+    def _tokenise(self, tasks: list[Task], layouts: list[list[Layout]]) -> None:
+        if self.supervised:
+            episodes = [demonstration(self.chat, layout) for layout in layouts]
+            prompts = [episode.prompt_ids for episode in episodes]
+        else:
+            prompts = self.chat.codec.encode([layout[0][0] for layout in layouts])
+        for index, (task, ids) in enumerate(zip(tasks, prompts, strict=True)):
+            if isinstance(task.prompt, str) and self._bos is not None and ids[0] != self._bos:
+                ids = np.insert(ids, 0, self._bos)
+            task.prompt_ids = ids
+            task.opens_reasoning = bool(unclosed_reasoning(layouts[index][0][0]))
+            if self.supervised:
+                task.demonstration = episodes[index]
+                task.demonstration.prompt_ids = ids

@@ -11,7 +11,7 @@ import aiohttp
 from pydantic_core import from_json
 
 from open_rl.envs.env import Env, Feedback, Tool
-from open_rl.errors import ConfigError, OpenRLError, nearest
+from open_rl.errors import ConfigError, EnvError, OpenRLError, nearest
 
 # The action classes for which a server answers list_tools and call_tool.
 MCP_ACTIONS = {"Action", "CallToolAction", "ListToolsAction"}
@@ -40,7 +40,6 @@ class OpenEnv(Env):
         )
         # Left alone, it replaces a lost session with a new one that was never reset.
         self.client._ensure_connected = lambda: asyncio.sleep(0)
-        self.failure: Exception | None = None
 
     async def reset(self, row: dict[str, Any]) -> str | None:
         schema = await _schema(self.url, self.timeout)
@@ -72,11 +71,6 @@ class OpenEnv(Env):
         except ValueError:
             return Feedback(f"Error: that is not valid JSON. {self.instruction}")
         return await self._act(action)
-
-    async def final_reward(self) -> float:
-        if self.failure:
-            raise self.failure
-        return 0.0
 
     async def close(self) -> None:
         await self.client.close()
@@ -126,9 +120,8 @@ class OpenEnv(Env):
                 return await self._act(
                     {"type": "call_tool", "tool_name": name, "arguments": arguments}
                 )
-            except Exception as error:  # Raised here, it would pass for the model's mistake.
-                self.failure = error
-                return Feedback(done=True)
+            except Exception as error:  # As it is, it would pass for the model's mistake.
+                raise EnvError(f"openenv: {type(error).__name__}: {error}") from error
 
         function = {"name": name, "description": description, "parameters": input_schema}
         return Tool({"type": "function", "function": function}, call)

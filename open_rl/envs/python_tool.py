@@ -7,7 +7,6 @@ import threading
 from open_rl.sandbox import Limits, Result, run
 
 LIMITS = Limits(seconds=10, wall_seconds=60, output_bytes=1 << 20)
-_MOST_CHARACTERS = 4000
 
 _cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 _slots = threading.BoundedSemaphore(min(_cores, 32))
@@ -43,15 +42,8 @@ def python(code: str) -> str:
     """
     with _slots:
         result = run(_REPL, code, LIMITS)
-    parts = [_shortened((result.stdout + result.stderr).rstrip()), _ending(result)]
+    parts = [(result.stdout + result.stderr).rstrip(), _ending(result)]
     return "\n".join(filter(None, parts)) or "(no output)"
-
-
-def _shortened(text: str) -> str:
-    if (extra := len(text) - _MOST_CHARACTERS) <= 0:
-        return text
-    half = _MOST_CHARACTERS // 2
-    return f"{text[:half]}\n[{extra:,} characters left out]\n{text[-half:]}"
 
 
 def _ending(result: Result) -> str:

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from olmo_core.distributed.checkpoint import load_keys
 
-from open_rl.model.source import DESCRIPTION_FILES
+from open_rl.model.source import DESCRIPTION_FILES, ModelSource
 from open_rl.model.weights import hf_name
 
 # Says which checkpoint an export came from.
@@ -32,6 +32,18 @@ def copy_description(source: Path, target: Path) -> None:
             copy = target / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+
+
+def save_description(model: ModelSource, target: Path) -> None:
+    """With the template and stop tokens of the run, so that the model is served as it learnt."""
+    copy_description(model.folder, target)
+    if model.given_template:  # transformers prefers this file to a template in the config.
+        shutil.rmtree(target / "additional_chat_templates", ignore_errors=True)
+        (target / "chat_template.jinja").write_text(model.given_template, encoding="utf-8")
+    if model.stop_ids != model.declared_stop_ids:
+        path = target / "generation_config.json"
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+        path.write_text(json.dumps(settings | {"eos_token_id": model.stop_ids}, indent=2) + "\n")
 
 
 def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str) -> None:

@@ -9,7 +9,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
-from open_rl.errors import ModelError
+from open_rl.chat.template import Chat
+from open_rl.config import ChatConfig
+from open_rl.errors import ConfigError, ModelError
 
 ARCHITECTURES = ("olmo2", "olmo3", "qwen2", "qwen3", "llama", "smollm3")
 # The others change with the length of the input, so a token's logprob is not well defined.
@@ -34,40 +36,44 @@ class ModelSource:
     name: str
     folder: Path
     config: Any
-    tokenizer: Any
-    stop_ids: tuple[int, ...]
+    chat: Chat
+    declared_stop_ids: tuple[int, ...]
+    given_template: str | None
 
     @classmethod
-    def open(cls, name: str) -> Self:
+    def open(cls, name: str, chat: ChatConfig | None = None) -> Self:
         """From a folder or a Hub name. Refuses a model that would not be computed exactly."""
-        folder = Path(name).expanduser()
-        try:
-            if folder.is_dir():
-                name = str(folder)
-            else:
-                folder = Path(snapshot_download(name, allow_patterns=list(DESCRIPTION_FILES)))
-        except Exception as error:  # From three HTTP and validation libraries.
-            raise ModelError(f"model: {name} is not a folder, and the Hub says: {error}") from None
+        name, folder = _find(name)
         try:
             settings = json.loads((folder / "config.json").read_bytes())
             _refuse_unknown_architecture(name, settings)
             config = AutoConfig.from_pretrained(folder)
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = folder / "generation_config.json"
             defaults = json.loads(generation.read_bytes()) if generation.exists() else {}
         except (OSError, ValueError, StrictDataclassError) as error:
             raise ModelError(f"model: {name} is not a Hugging Face model: {error}") from None
+        opened = open_chat(str(folder), chat or ChatConfig())
         declared = (
-            tokenizer.eos_token_id,
+            opened.tokenizer.eos_token_id,
             settings.get("eos_token_id"),
             defaults.get("eos_token_id"),
         )
         stop_ids = {i for ids in declared for i in (ids if isinstance(ids, list) else [ids])}
-        source = cls(
-            name, folder, config, tokenizer, tuple(sorted(i for i in stop_ids if i is not None))
-        )
+        stops = tuple(sorted(i for i in stop_ids if i is not None))
+        template = opened.tokenizer.chat_template if chat and chat.template else None
+        source = cls(name, folder, config, opened, stops, template)
         source._refuse_unsupported_options()
         return source
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.chat.tokenizer
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """A base model may not declare the token with which its template ends a turn."""
+        end = self.chat.end_of_turn
+        return tuple(sorted({*self.declared_stop_ids, *([] if end is None else [end])}))
 
     @property
     def head_dim(self) -> int:
@@ -105,8 +111,36 @@ class ModelSource:
                 unsupported.append("partial_rotary_factor")
         if unsupported:
             raise ModelError(f"model: {self.name} uses {unsupported[0]}, which is not supported")
-        if not self.tokenizer("a", add_special_tokens=False)["input_ids"]:
-            raise ModelError(f"model: {self.name} has no tokenizer files")
+
+
+def open_chat(name: str, config: ChatConfig) -> Chat:
+    """Needs only a tokenizer, so it takes a model of any architecture."""
+    name, folder = _find(name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"model: {name} has no tokenizer that loads: {error}") from None
+    if not (tokenizer.is_fast and tokenizer("a", add_special_tokens=False)["input_ids"]):
+        raise ModelError(f"model: {name} has no tokenizer files, or none for `tokenizers`")
+    if config.template:
+        try:
+            tokenizer.chat_template = Path(config.template).expanduser().read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise ConfigError(f"chat.template: {config.template}: {cause}") from None
+    for option in config.options:
+        if option not in str(tokenizer.chat_template):
+            raise ConfigError(f"chat.options: the chat template has no option {option!r}")
+    return Chat(tokenizer, config.options)
+
+
+def _find(name: str) -> tuple[str, Path]:
+    if (folder := Path(name).expanduser()).is_dir():
+        return str(folder), folder
+    try:
+        return name, Path(snapshot_download(name, allow_patterns=list(DESCRIPTION_FILES)))
+    except Exception as error:  # From three HTTP and validation libraries.
+        raise ModelError(f"model: {name} is not a folder, and the Hub says: {error}") from None
 
 
 def _refuse_unknown_architecture(name: str, settings: dict[str, Any]) -> None:

@@ -6,13 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from open_rl.config import RewardConfig
 from open_rl.episode import Score
 from open_rl.errors import ActorError, RewardError
-from open_rl.rewards.builtin import BUILTIN_REWARDS
+from open_rl.rewards.routing import Reward
 from open_rl.worker import Worker
 
-_BUILTIN_TIMEOUT = 5.0
 _FUNCTION_TIMEOUT = 300.0
 _IMPORT_TIMEOUT = 600.0
 # An async function is cancelled at its limit. One that blocks its loop is killed this much later.
@@ -22,10 +20,10 @@ _CANCEL_GRACE = 2.0
 class RewardPool:
     """A sync function has a process to itself for each call; async calls share one."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        self.config = config
-        self.builtin = config.name in BUILTIN_REWARDS
-        self._timeout = config.timeout or (_BUILTIN_TIMEOUT if self.builtin else _FUNCTION_TIMEOUT)
+    def __init__(self, reward: Reward) -> None:
+        self.reward, config = reward, reward.config
+        default = reward.verifier.default_timeout if reward.verifier else _FUNCTION_TIMEOUT
+        self._timeout = config.timeout or default
         self._slots = asyncio.Semaphore(config.workers or min(8, (os.cpu_count() or 1) // 2 or 1))
         self._workers: set[Worker] = set()
         self._idle: list[Worker] = []
@@ -67,8 +65,8 @@ class RewardPool:
             self._idle.append(worker)
 
     async def _spawn(self) -> Worker:
-        name = self.config.name
-        worker = Worker(f"{name} reward", "open_rl.rewards.function:RewardFunction", name)
+        name = self.reward.config.name
+        worker = Worker(f"{name} reward", "open_rl.rewards.function:RewardFunction", self.reward)
         self._workers.add(worker)
         try:
             await asyncio.wait_for(asyncio.wrap_future(worker.started), _IMPORT_TIMEOUT)

@@ -1,21 +1,23 @@
-"""Scores the replies to one task with every reward, and combines the rewards by weight."""
+"""Scores the replies to one task with the rewards that apply, and combines them by weight."""
 
 import asyncio
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
-from open_rl.config import RewardConfig
 from open_rl.episode import Episode, Score, Task
+from open_rl.reasoning import OPEN
 from open_rl.rewards.pool import RewardPool
+from open_rl.rewards.routing import Reward
+from open_rl.rewards.verifier import Reply
 
 
 class Scorer:
     """`columns` are those of the whole dataset: as in TRL, a row that lacks one gives None."""
 
-    def __init__(self, rewards: Sequence[RewardConfig], columns: Sequence[str], steps: int) -> None:
+    def __init__(self, rewards: Sequence[Reward], columns: Sequence[str], steps: int) -> None:
         self._pools = [RewardPool(reward) for reward in rewards]
-        self._columns = columns
+        self._columns = [name for name in columns if name != "prompt"]
         self._steps = steps
 
     async def __aenter__(self) -> Self:
@@ -30,45 +32,77 @@ class Scorer:
         for pool in self._pools:
             pool.close()
 
-    async def score(self, task: Task, episodes: Sequence[Episode]) -> list[Score]:
-        by_reward = await asyncio.gather(*(self._score(p, task, episodes) for p in self._pools))
-        return [self._combine(parts) for parts in zip(*by_reward, strict=True)]
+    async def score(
+        self, task: Task, episodes: Sequence[Episode], max_tokens: int | None = None
+    ) -> list[Score]:
+        """An episode's own `score` is what its environment gave, and counts with weight 1."""
+        by_reward = await asyncio.gather(
+            *(self._score(pool, task, episodes, max_tokens) for pool in self._pools)
+        )
+        applied = [(p, scores) for p, scores in zip(self._pools, by_reward, strict=True) if scores]
+        return [
+            _combine(episode.score, [(pool.reward, scores[i]) for pool, scores in applied])
+            for i, episode in enumerate(episodes)
+        ]
 
     async def _score(
-        self, pool: RewardPool, task: Task, episodes: Sequence[Episode]
+        self, pool: RewardPool, task: Task, episodes: Sequence[Episode], max_tokens: int | None
     ) -> list[Score]:
+        if not pool.reward.applies_to(task.columns):
+            return []
+        if pool.reward.verifier is None:
+            return await pool.score(self._arguments(task, episodes))
         # A built-in gets one reply per call, so that a reply that hangs it costs no other.
-        calls = [[episode] for episode in episodes] if pool.builtin else [episodes]
-        opening = "<think>" if pool.builtin and task.opens_reasoning else ""
-        results = await asyncio.gather(
-            *(pool.score(self._arguments(task, c, opening)) for c in calls)
-        )
-        return [score for scores in results for score in scores]
+        row = pool.reward.row_for(task.columns)
+        calls = ({"completions": [(_reply(task, e, max_tokens), row)]} for e in episodes)
+        return [score for (score,) in await asyncio.gather(*map(pool.score, calls))]
 
-    def _arguments(self, task: Task, episodes: Sequence[Episode], opening: str) -> dict[str, Any]:
+    def _arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
         """The keyword arguments of a TRL reward function."""
-        texts = [opening + episode.completion for episode in episodes]
-        messages = [[{"role": "assistant", "content": text}] for text in texts]
+        texts = [episode.completion for episode in episodes]
+        messages = [
+            e.messages or [{"role": "assistant", "content": e.completion}] for e in episodes
+        ]
         step = episodes[0].policy_versions[0]
-        return {name: [task.columns.get(name)] * len(episodes) for name in self._columns} | {
+        extra = {name for episode in episodes for name in episode.score.extra}
+        return {
+            **{name: [task.columns.get(name)] * len(episodes) for name in self._columns},
+            **{name: [episode.score.extra.get(name) for episode in episodes] for name in extra},
             "prompts": [task.prompt] * len(episodes),
             "completions": texts if isinstance(task.prompt, str) else messages,
-            "completion_ids": [episode.reply_ids.tolist() for episode in episodes],
+            "completion_ids": [
+                [token for sequence in episode.sequences for token in sequence.reply_ids.tolist()]
+                for episode in episodes
+            ],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self._steps),
         }
 
-    def _combine(self, parts: Sequence[Score]) -> Score:
-        total, terms = Score(), []
-        for pool, part in zip(self._pools, parts, strict=True):
-            total.parts[pool.config.label] = part.reward
-            total.timed_out |= part.timed_out
-            total.error = total.error or (part.error and f"{pool.config.name}: {part.error}")
-            total.extra |= part.extra
-            total.metrics |= part.metrics
-            if part.reward is not None:
-                terms.append(pool.config.weight * part.reward)
-        # A reward that returns None does not apply. One that failed may have, so the sum of the
-        # others would rank this reply wrongly.
-        if terms and not (total.timed_out or total.error):
-            total.reward = sum(terms)
-        return total
+
+def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
+    opened = task.opens_reasoning if episode.opens_reasoning is None else episode.opens_reasoning
+    text = OPEN * opened + episode.completion
+    return Reply(text, task.prompt, episode.length or None, max_tokens, episode.truncated)
+
+
+def _combine(played: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:
+    total = Score(
+        None, dict(played.parts), played.timed_out, played.error, extra=dict(played.extra)
+    )
+    terms = [] if played.reward is None else [played.reward]
+    # A reward that returns None does not apply. One that failed may have, so the sum of the
+    # others would rank this reply wrongly.
+    failed = played.failed
+    for reward, part in parts:
+        total.parts[reward.config.label] = part.reward
+        total.timed_out |= part.timed_out
+        total.error = total.error or (part.error and f"{reward.config.name}: {part.error}")
+        total.extra |= part.extra
+        total.metrics |= part.metrics
+        failed |= part.failed
+        if reward.verifier and reward.judges_answer:
+            total.wrong |= part.reward == 0
+        if part.reward is not None:
+            terms.append(reward.config.weight * part.reward)
+    total.reward = sum(terms) if terms and not failed else None
+    total.wrong &= not (failed or total.timed_out)
+    return total

@@ -15,6 +15,7 @@ from open_rl.model.hf_model import load_hf_model
 from open_rl.model.source import ModelSource
 from open_rl.rollout import grouped_attention
 from open_rl.rollout.grouped_attention import GroupCache
+from open_rl.rollout.prefix_cache import PrefixCache
 from open_rl.rollout.sampler import Sampling
 
 
@@ -31,15 +32,25 @@ class _Group:
     prompt: tuple[int, ...]
     sampling: Sampling
     requests: list[_Request]
-    cache: GroupCache
+    cache: GroupCache = field(init=False)
+    # The version that computed its cache, from the prompt on.
+    version: int | None = None
 
 
 class EmbeddedSampler:
-    """Requests that arrive together with the same prompt share one prefill and its cache."""
+    """Requests that arrive together with the same prompt share one prefill and its cache.
+
+    It remembers up to `remembered_tokens` of finished requests, for the turns that follow them.
+    """
 
     def __init__(
-        self, source: ModelSource, device: str = "cpu", precision: str = "float32"
+        self,
+        source: ModelSource,
+        device: str = "cpu",
+        precision: str = "float32",
+        remembered_tokens: int = 0,
     ) -> None:
+        self._prefixes = PrefixCache(remembered_tokens)
         self.version = 0
         options = {"dtype": precision, "attn_implementation": grouped_attention.NAME}
         self._model = load_hf_model(source, **options).to(device).requires_grad_(False)
@@ -67,13 +78,13 @@ class EmbeddedSampler:
             for name, parameter in self._model.named_parameters():
                 parameter.copy_(file.get_tensor(name))
         self._loaded_version = version
+        self._prefixes.clear()
 
     async def _decode(self) -> None:
         groups: list[_Group] = []
         while groups or self._waiting:
             for (prompt, sampling), requests in self._waiting.items():
-                cache = GroupCache(len(prompt), len(requests), sampling.max_tokens)
-                groups.append(_Group(prompt, sampling, requests, cache))
+                groups.append(_Group(prompt, sampling, requests))
             self._waiting.clear()
             try:
                 finished, version = await asyncio.wrap_future(
@@ -95,9 +106,14 @@ class EmbeddedSampler:
         wanted: list[int] = []  # The places in `tokens` whose logits are sampled from.
         positions, counts = [], []
         for group in groups:
-            tokens += (
-                [r.tokens[-1] for r in group.requests] if group.cache.sampled else group.prompt
-            )
+            if group.version is None:
+                # The last token is always computed, since its logits are needed.
+                known = self._prefixes.longest(group.prompt[:-1])
+                shape = (len(group.prompt), len(group.requests), group.sampling.max_tokens)
+                group.cache, group.version = GroupCache(*shape, known), self._loaded_version
+                tokens += group.prompt[group.cache.known_length :]
+            else:
+                tokens += [request.tokens[-1] for request in group.requests]
             positions += group.cache.positions
             counts.append(len(group.requests) if group.cache.sampled else 1)
             wanted += range(len(tokens) - counts[-1], len(tokens))
@@ -111,29 +127,34 @@ class EmbeddedSampler:
         ).logits[0]
         finished = []
         for group, rows in zip(groups, logits.split(counts), strict=True):
-            finished += _advance(group, rows.float().expand(len(group.requests), -1))
+            ended = _advance(group, rows.float().expand(len(group.requests), -1))
+            reusable = self._prefixes.capacity and group.version == self._loaded_version
+            for row in ended if reusable else ():
+                seen = (*group.prompt, *group.requests[row].tokens[:-1])
+                self._prefixes.add(seen, group.cache.sequence(row))
+            finished += [group.requests[row] for row in ended]
+            going = [row for row in range(len(group.requests)) if row not in ended]
+            if ended and going:
+                group.cache.keep(going)
+            group.requests = [group.requests[row] for row in going]
         return finished, self._loaded_version
 
 
-def _advance(group: _Group, logits: torch.Tensor) -> list[_Request]:
+def _advance(group: _Group, logits: torch.Tensor) -> list[int]:
+    """Gives each request a token, and returns the rows that it ends."""
     sampling, requests = group.sampling, group.requests
     draws = logits.new_tensor(
         [request.random.random() for request in requests], dtype=torch.float64
     )
     tokens, logprobs = choose_tokens(logits, sampling, draws)
     group.cache.sampled += 1
-    going, finished = [], []
+    ended = []
     for row, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
         requests[row].tokens.append(token)
         requests[row].logprobs.append(logprob)
         if token in sampling.stop_ids or group.cache.sampled == sampling.max_tokens:
-            finished.append(requests[row])
-        else:
-            going.append(row)
-    if finished and going:
-        group.cache.keep(going)
-    group.requests = [requests[row] for row in going]
-    return finished
+            ended.append(row)
+    return ended
 
 
 def choose_tokens(

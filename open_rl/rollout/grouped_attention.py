@@ -12,7 +12,11 @@ NAME = "open_rl_grouped"
 class GroupCache:
     """One group's keys and values. A first pass takes the prompt; later ones, a token a reply."""
 
-    def __init__(self, prompt_length: int, replies: int, max_tokens: int) -> None:
+    def __init__(
+        self, prompt_length: int, replies: int, max_tokens: int, known: torch.Tensor | None = None
+    ) -> None:
+        """`known` is [layer, 2, head, position, dim], for a beginning of the prompt."""
+        self._known, self.known_length = known, 0 if known is None else known.shape[3]
         self.prompt_length, self.replies, self._max_tokens = prompt_length, replies, max_tokens
         self.sampled = 0
         self._prompt: dict[int, torch.Tensor] = {}  # By layer: [2, head, position, dim].
@@ -22,8 +26,17 @@ class GroupCache:
     def positions(self) -> list[int]:
         """Of the tokens that the next forward pass takes."""
         if not self.sampled:
-            return list(range(self.prompt_length))
+            return list(range(self.known_length, self.prompt_length))
         return [self.prompt_length + self.sampled - 1] * self.replies
+
+    def sequence(self, row: int) -> torch.Tensor:
+        """In the form of `known`, for the prompt and all but the last token of one reply."""
+        return torch.stack(
+            [
+                torch.cat([prompt, self._reply[layer][:, :, row, : self.sampled - 1]], dim=2)
+                for layer, prompt in self._prompt.items()
+            ]
+        )
 
     def keep(self, rows: list[int]) -> None:
         """Forgets every reply but those at `rows`."""
@@ -53,12 +66,15 @@ class GroupCache:
     def _prefill(
         self, layer: int, q: torch.Tensor, kv: torch.Tensor, window: int | None
     ) -> torch.Tensor:
+        if self._known is not None:
+            kv = torch.cat([self._known[layer], kv], dim=2)
         _, heads, length, dim = kv.shape
         self._prompt[layer] = kv.contiguous()
         self._reply[layer] = kv.new_empty(2, heads, self.replies, self._max_tokens, dim)
         mask = None
-        if window and window < length:
-            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+        if self.known_length or (window and window < length):
+            mask = q.new_ones(q.shape[1], length, dtype=torch.bool).tril(self.known_length)
+            mask = mask.triu(self.known_length + 1 - (window or length))
         output = F.scaled_dot_product_attention(
             q[None], kv[:1], kv[1:], mask, is_causal=mask is None, scale=1.0, enable_gqa=True
         )
@@ -78,7 +94,7 @@ def _attend(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """The tokens of all groups pass through the model as one row, and part only here."""
-    sizes = [cache.replies if cache.sampled else cache.prompt_length for cache in caches]
+    sizes = [c.replies if c.sampled else c.prompt_length - c.known_length for c in caches]
     queries, pairs = (query[0] * scaling).split(sizes, 1), torch.cat([key, value]).split(sizes, 2)
     outputs = [
         cache.attend(module.layer_idx, q, kv, sliding_window)

@@ -22,13 +22,16 @@ def step_metrics(groups: StepGroups) -> dict[str, float]:
         "groups/trained": len(groups.kept),
         "groups/dropped": len(groups.dropped),
         "groups/pending": len(groups.cursor.pending),
+        "reward/wrong": sum(episode.score.wrong for episode in episodes),
         "reward/timeouts": sum(episode.score.timed_out for episode in episodes),
         "reward/errors": sum(episode.score.error is not None for episode in episodes),
-        "reply/length_mean": fmean(len(episode.reply_ids) for episode in episodes),
-        "reply/length_max": max(len(episode.reply_ids) for episode in episodes),
+        "reply/length_mean": fmean(episode.length for episode in episodes),
+        "reply/length_max": max(episode.length for episode in episodes),
         "reply/truncated_fraction": fmean(episode.truncated for episode in episodes),
-        "tokens/sampled": sum(len(episode.reply_ids) for episode in episodes),
+        "tokens/sampled": sum(episode.trained_tokens for episode in episodes),
     }
+    metrics |= {f"episode/{name}": value for name, value in _interaction(episodes).items()}
+    metrics |= _by_dataset([*groups.kept.values(), *groups.dropped.values()])
     if rewards := _judged(episodes):
         metrics |= {"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)}
     if ages := [groups.cursor.step - 1 - episode.policy_versions[0] for episode in trained]:
@@ -47,15 +50,49 @@ def eval_metrics(groups: Sequence[Group], pass_reward: float) -> dict[str, float
     passes = [sum(r >= pass_reward - 1e-9 for r in _judged(group.episodes)) for group in groups]
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         metrics[f"pass@{k}"] = fmean(pass_at_k(samples, passed, k) for passed in passes)
-    metrics["reply_length"] = fmean(len(episode.reply_ids) for episode in episodes)
+    metrics["reply_length"] = fmean(episode.length for episode in episodes)
     metrics["truncated_fraction"] = fmean(episode.truncated for episode in episodes)
     metrics["abstained_fraction"] = 1 - len(rewards) / len(episodes)
+    metrics |= {f"episode/{name}": value for name, value in _interaction(episodes).items()}
+    if len({group.task.dataset for group in groups}) > 1:
+        metrics |= _by_dataset(groups)
     return metrics | {f"reward/{label}": mean for label, mean in _part_means(episodes).items()}
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, include a pass."""
     return 1 - comb(samples - passed, k) / comb(samples, k)
+
+
+def _by_dataset(groups: Sequence[Group]) -> dict[str, float]:
+    datasets: dict[str, list[Episode]] = defaultdict(list)
+    metrics = {}
+    for group in groups:
+        datasets[f"dataset/{group.task.dataset}"] += group.episodes
+    for name, episodes in datasets.items():
+        metrics[f"{name}/samples"] = float(len(episodes))
+        metrics[f"{name}/reply_length"] = fmean(episode.length for episode in episodes)
+        if rewards := _judged(episodes):
+            metrics[f"{name}/reward"] = fmean(rewards)
+    return metrics
+
+
+def _interaction(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Means per episode; nothing where all are single turns."""
+    if not any(episode.messages or episode.turns != 1 for episode in episodes):
+        return {}
+
+    def of(episode: Episode) -> dict[str, float]:
+        results = [m["content"] for m in episode.messages if m["role"] == "tool"]
+        return {
+            "turns": episode.turns,
+            "forks": len(episode.forks),
+            "tool_calls": len(results),
+            "tool_errors": sum(result.startswith("Error:") for result in results),
+            **{f"out_of_{limit}": episode.limit == limit for limit in ("tokens", "turns", "time")},
+        }
+
+    return _means(of(episode).items() for episode in episodes)
 
 
 def _episodes(groups: Iterable[Group]) -> list[Episode]:

@@ -1,10 +1,13 @@
-"""Plays a task several times and scores the replies, as fast as the KV cache allows."""
+"""Plays a task several times and scores the episodes, as fast as the KV cache allows."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from open_rl.envs.play import Playground
+from open_rl.envs.turns import Limits
 from open_rl.episode import Episode, Group, Task
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.sampler import Sampler, Sampling
@@ -28,6 +31,10 @@ class CacheBudget:
                 await self._freed.wait()
             self._used += wanted
 
+    def take_request(self) -> None:
+        """For a later turn, which goes ahead of new work and so never waits."""
+        self._used += (0, 1)
+
     def release(self, tokens: int, requests: int) -> None:
         self._used -= (tokens, requests)
         self._freed.set()
@@ -38,14 +45,16 @@ class Player:
         self,
         sampler: Sampler,
         budget: CacheBudget,
+        playground: Playground,
         scorer: Scorer,
-        decode: Callable[[list[int]], str],
         sampling: Sampling,
+        limits: Limits,
         samples: int,
     ) -> None:
-        self.sampler, self._budget, self._scorer, self._decode = sampler, budget, scorer, decode
-        self._sampling, self._samples = sampling, samples
-        self._expected_tokens = float(sampling.max_tokens)
+        self.sampler, self._budget = sampler, budget
+        self._playground, self._scorer = playground, scorer
+        self._sampling, self._limits, self._samples = sampling, limits, samples
+        self._expected_tokens = float(limits.tokens)
 
     async def start(self, task: Task, seed: Sequence[int]) -> asyncio.Task[Group]:
         """Returns once the group is admitted, with the job that will finish it."""
@@ -56,22 +65,40 @@ class Player:
     async def _play(self, task: Task, seed: Sequence[int], tokens: int) -> Group:
         seeds = np.random.SeedSequence(seed).generate_state(self._samples, np.uint64).tolist()
         try:
-            episodes = await asyncio.gather(*(self._sample(task, s, tokens) for s in seeds))
+            episodes = await asyncio.gather(*(self._episode(task, s, tokens) for s in seeds))
         finally:
             self._budget.release(len(task.prompt_ids), 0)
-        self._learn_lengths(np.array([len(episode.reply_ids) for episode in episodes]))
-        for episode, score in zip(episodes, await self._scorer.score(task, episodes), strict=True):
+        lengths = [len(e.sequences[-1].token_ids) - len(task.prompt_ids) for e in episodes]
+        self._learn_lengths(np.maximum(lengths, 1))
+        scores = await self._scorer.score(task, episodes, self._limits.tokens)
+        for episode, score in zip(episodes, scores, strict=True):
             episode.score = score
         return Group(task, episodes)
 
-    async def _sample(self, task: Task, seed: int, tokens: int) -> Episode:
+    async def _episode(self, task: Task, seed: int, tokens: int) -> Episode:
+        """While it waits for a tool, it keeps its room in the cache and gives up its request."""
+        turns, version = 0, self.sampler.version
+
+        async def generate(context: np.ndarray, limit: int, stop_ids: tuple[int, ...]) -> Episode:
+            nonlocal turns
+            if turns:
+                self._budget.take_request()
+            turns += 1
+            stop_ids = (*self._sampling.stop_ids, *stop_ids)
+            sampling = replace(self._sampling, max_tokens=limit, stop_ids=stop_ids)
+            try:
+                turn = await self.sampler.generate(context, sampling, seed + turns - 1)
+            finally:
+                self._budget.release(0, 1)
+            turn.truncated = int(turn.reply_ids[-1]) not in stop_ids
+            return turn
+
         try:
-            episode = await self.sampler.generate(task.prompt_ids, self._sampling, seed)
+            episode = await self._playground.play(task, generate, self._limits)
         finally:
-            self._budget.release(tokens, 1)
-        reply = episode.reply_ids.tolist()
-        episode.truncated = reply[-1] not in self._sampling.stop_ids
-        episode.completion = self._decode(reply if episode.truncated else reply[:-1])
+            self._budget.release(tokens, not turns)
+        if not turns:
+            episode.policy_versions = (version, version)
         return episode
 
     def _learn_lengths(self, lengths: np.ndarray) -> None:

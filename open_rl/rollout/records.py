@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from open_rl.episode import Group
+import numpy as np
+
+from open_rl.episode import Episode, Group
 from open_rl.rollout.stream import StepGroups
 from open_rl.run_dir import write_whole
 
@@ -38,13 +40,15 @@ def discard_from(folder: Path, first_step: int) -> None:
 
 def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
     # The prompt can be far longer than the replies, so only a group's first line has it.
-    prompt = {"prompt": group.task.prompt, "prompt_ids": group.task.prompt_ids.tolist()}
+    first = group.episodes[0].prompt_ids
+    prompt = {"prompt": group.task.prompt, "prompt_ids": first.tolist()}
     for sample, episode in enumerate(group.episodes):
-        yield {
+        record = {
             "step": step,
             "group": number,
             "sample": sample,
             "origin": group.task.origin,
+            "dataset": group.task.dataset,
             "completion": episode.completion,
             "reward": episode.score.reward,
             "rewards": episode.score.parts,
@@ -54,9 +58,22 @@ def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
             "truncated": episode.truncated,
             "policy_versions": episode.policy_versions,
             **(prompt if sample == 0 else {}),
-            "reply_ids": episode.reply_ids.tolist(),
-            "logprobs": episode.logprobs.astype(float).round(7).tolist(),
+            **_tokens(episode),
         }
+        if not np.array_equal(episode.prompt_ids, first):  # An environment may vary it.
+            record["prompt_ids"] = episode.prompt_ids.tolist()
+        if episode.messages or episode.turns != 1:
+            forks = [{"prompt_ids": f.prompt_ids.tolist(), **_tokens(f)} for f in episode.forks]
+            record |= {"messages": episode.messages, "limit": episode.limit, "forks": forks}
+        yield record
+
+
+def _tokens(sequence: Episode) -> dict[str, Any]:
+    return {
+        "reply_ids": sequence.reply_ids.tolist(),
+        "logprobs": sequence.logprobs.astype(float).round(7).tolist(),
+        **({} if sequence.trained.all() else {"tool_mask": sequence.trained.astype(int).tolist()}),
+    }
 
 
 def _write(folder: Path, step: int, records: list[dict[str, Any]]) -> None:

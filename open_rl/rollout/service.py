@@ -8,6 +8,7 @@ from typing import Any
 
 from open_rl.advantages import group_advantages
 from open_rl.batch import RankBatch, rank_batches
+from open_rl.envs.turns import Limits
 from open_rl.errors import ActorError, NoSignalError
 from open_rl.plan import Plan
 from open_rl.rollout import records
@@ -30,7 +31,7 @@ class Step:
 class RolloutService:
     def __init__(self, plan: Plan, sizing: Sizing, socket: Path, saved: Path | None) -> None:
         self._plan, self._config, self._sizing, self._saved = plan, plan.config, sizing, saved
-        self._scorer = plan.scorer()
+        self._scorer, self._playground = plan.scorer(), plan.playground()
         self._budget = CacheBudget(sizing.kv_cache_tokens, sizing.max_requests)
         self._stream: RolloutStream | None = None
         self._empty_steps = 0
@@ -40,12 +41,14 @@ class RolloutService:
         else:
             from open_rl.rollout.embedded import EmbeddedSampler
 
+            remembered = sizing.kv_cache_tokens // 2 if self._config.interactive else 0
             self._sampler = EmbeddedSampler(
-                plan.model, sizing.trainer.device, sizing.trainer.precision
+                plan.model, sizing.trainer.device, sizing.trainer.precision, remembered
             )
 
     async def connect(self) -> None:
-        await self._scorer.__aenter__()  # Its workers end with this process.
+        # Their workers end with this process.
+        await asyncio.gather(self._scorer.__aenter__(), self._playground.__aenter__())
         if isinstance(self._sampler, VLLMSampler):
             await self._sampler.connect()
 
@@ -61,9 +64,10 @@ class RolloutService:
             rollout = config.rollout
             sampling = Sampling(rollout.max_tokens, self._plan.model.stop_ids, rollout.temperature)
             self._stream = RolloutStream(
-                self._player(sampling, rollout.samples_per_prompt),
+                self._player(sampling, self._plan.train_limits, rollout.samples_per_prompt),
                 self._plan.train,
                 rollout,
+                order=self._plan.order(),
                 seed=config.seed,
                 last_step=config.steps,
                 cursor=cursor,
@@ -115,7 +119,8 @@ class RolloutService:
             config.top_p,
             config.top_k,
         )
-        player, seed = self._player(sampling, config.samples_per_prompt), self._config.seed
+        player = self._player(sampling, self._plan.eval_limits, config.samples_per_prompt)
+        seed = self._config.seed
         jobs = {
             name: [await player.start(task, (seed, 1, row)) for row, task in enumerate(tasks)]
             for name, tasks in self._plan.eval.items()
@@ -132,9 +137,9 @@ class RolloutService:
             metrics |= {f"eval/{name}/{key}": value for key, value in results.items()}
         return metrics
 
-    def _player(self, sampling: Sampling, samples: int) -> Player:
-        decode = partial(self._plan.model.tokenizer.decode, skip_special_tokens=True)
-        return Player(self._sampler, self._budget, self._scorer, decode, sampling, samples)
+    def _player(self, sampling: Sampling, limits: Limits, samples: int) -> Player:
+        shared = (self._sampler, self._budget, self._playground, self._scorer)
+        return Player(*shared, sampling, limits, samples)
 
     def _require_signal(
         self, groups: StepGroups, metrics: dict[str, float], error: str | None
@@ -145,7 +150,7 @@ class RolloutService:
         if "reward/mean" in metrics:
             cause = (
                 f"the mean reward is {metrics['reward/mean']:.3g} and "
-                f"{metrics['reply/truncated_fraction']:.0%} of replies reach rollout.max_tokens. "
+                f"{metrics['reply/truncated_fraction']:.0%} of replies are truncated. "
                 "The problems are all too hard or all solved, or the reward misreads the replies"
             )
         else:

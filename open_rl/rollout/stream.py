@@ -4,12 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-
-import numpy as np
+from functools import partial
 
 from open_rl.advantages import rewards_differ
 from open_rl.config import RolloutConfig
+from open_rl.data.order import Order
 from open_rl.episode import Group, Task
 from open_rl.errors import RolloutError
 from open_rl.rollout.player import Player
@@ -47,12 +46,13 @@ class RolloutStream:
         tasks: Sequence[Task],
         config: RolloutConfig,
         *,
+        order: Order,
         seed: int,
         last_step: int,
         cursor: Cursor,
     ) -> None:
         self._player, self._tasks, self._config = player, tasks, config
-        self._seed, self._last_step = seed, last_step
+        self._order, self._seed, self._last_step = order, seed, last_step
         self._step, self._next_draw, self._redo = (
             cursor.step,
             cursor.next_draw,
@@ -94,8 +94,7 @@ class RolloutStream:
         while True:
             await self._until(self._has_room)
             draw = self._redo[0] if self._redo else self._next_draw
-            epoch, index = divmod(draw, len(self._tasks))
-            task = self._tasks[_shuffled(len(self._tasks), self._seed, epoch)[index]]
+            task = self._tasks[self._order[draw]]
             job = await self._player.start(task, (self._seed, 0, draw))
             if self._redo:
                 self._redo.popleft()
@@ -156,8 +155,3 @@ class RolloutStream:
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
-
-
-@lru_cache(maxsize=2)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)

@@ -17,31 +17,16 @@ from open_rl.train.ranks import on_first_rank
 log = logging.getLogger(__name__)
 
 
-class RolloutDataLoader(DataLoaderBase):
-    """One endless epoch. A batch is a `RankBatch`, with the step's rollout `metrics`."""
+class StepLoader(DataLoaderBase):
+    """One endless epoch. A batch is a `RankBatch`, with the step's `metrics`."""
 
-    def __init__(self, rollouts: Rollouts, work_dir: str | Path) -> None:
+    def __init__(self, work_dir: str | Path) -> None:
         ranks = get_world_size()
         # A step has no fixed size in tokens, but OLMo-core wants one that the ranks divide.
         super().__init__(
             work_dir=work_dir, global_batch_size=ranks, dp_world_size=ranks, dp_rank=get_rank()
         )
-        self._rollouts = rollouts
         self._cursor = Cursor()
-        self._warned = False
-
-    def _iter_batches(self) -> Iterator[dict[str, Any]]:
-        while True:
-            start = time.perf_counter()
-            step = on_first_rank(lambda: self._rollouts.next_step(self._cursor, self.dp_world_size))
-            self._cursor = step.cursor
-            if step.reward_error and not self._warned:
-                self._warned = True
-                log.warning(
-                    "A reward failed and abstained (see reward/errors): %s", step.reward_error
-                )
-            metrics = step.metrics | {"time/wait_for_rollouts": time.perf_counter() - start}
-            yield {**step.batches[self.dp_rank], "metrics": metrics}
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._cursor)
@@ -57,7 +42,28 @@ class RolloutDataLoader(DataLoaderBase):
         return None
 
     def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
-        self._epoch = epoch  # The stream reshuffles the prompts each time they run out.
+        self._epoch = epoch  # The order reshuffles the tasks each time they run out.
 
     def get_mock_batch(self) -> dict[str, Any]:
         raise NotImplementedError  # Tells the Trainer to skip its dry run.
+
+
+class RolloutDataLoader(StepLoader):
+    def __init__(self, rollouts: Rollouts, work_dir: str | Path) -> None:
+        super().__init__(work_dir)
+        self._rollouts = rollouts
+        self._warned = False
+
+    def _iter_batches(self) -> Iterator[dict[str, Any]]:
+        while True:
+            start = time.perf_counter()
+            step = on_first_rank(lambda: self._rollouts.next_step(self._cursor, self.dp_world_size))
+            self._cursor = step.cursor
+            if step.reward_error and not self._warned:
+                self._warned = True
+                log.warning(
+                    "A reward or env failed and abstained (see reward/errors): %s",
+                    step.reward_error,
+                )
+            metrics = step.metrics | {"time/wait_for_rollouts": time.perf_counter() - start}
+            yield {**step.batches[self.dp_rank], "metrics": metrics}

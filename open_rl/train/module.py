@@ -68,20 +68,23 @@ class GRPOTrainModule(TrainModule):
     def accumulate_gradients(self, batch: Any) -> dict[str, float]:
         """Adds the gradient of the step's loss, and returns its metrics over all ranks."""
         self._trained_tokens = int(batch["token_counts"].sum())
+        metrics = self.measure(batch, backward=self._trained_tokens > 0)
+        return metrics | {"tokens/trained": self._trained_tokens}
+
+    def measure(self, batch: Any, *, backward: bool = False) -> dict[str, float]:
         self.token_gaps = []
         weights = episode_weights(batch["token_counts"], self.config.objective.normaliser)
         # Indexed by response mask, whose 0 is no episode.
         lookup = np.pad(np.stack([batch["advantages"], weights], axis=1), ((1, 0), (0, 0)))
         sums: dict[str, Any] = defaultdict(float)
         for pack in batch["packs"]:
-            with torch.set_grad_enabled(self._trained_tokens > 0):
+            with torch.set_grad_enabled(backward):
                 for name, value in self._train_pack(pack, lookup).items():
                     sums[name] += value
-        metrics = self._pool(sums) if sums else {"loss/total": 0.0}
-        return metrics | {"tokens/trained": self._trained_tokens}
+        return self._pool(sums) if sums else {"loss/total": 0.0}
 
     def _train_pack(self, pack: PackedBatch, lookup: np.ndarray) -> dict[str, torch.Tensor]:
-        targets, temperature = pack.targets, self.config.rollout.temperature
+        targets, temperature = pack.targets, self.config.temperature
         reference = None
         if self.reference is not None:
             with torch.no_grad():
@@ -111,10 +114,11 @@ class GRPOTrainModule(TrainModule):
             dist.all_gather(rows, row)
         by_rank = torch.stack(rows).cpu().double().numpy()
         *totals, gap_sum, gap_count, _ = by_rank.sum(0).tolist()
-        return dict(zip(sums, totals, strict=True)) | {
+        parity = {
             "parity/logprob_gap_mean": gap_sum / gap_count,
             "parity/logprob_gap_max": float(by_rank[:, -1].max()),
         }
+        return dict(zip(sums, totals, strict=True)) | ({} if self.config.supervised else parity)
 
     def optim_step(self) -> None:
         lr = learning_rate(self.config.optim, self.trainer.global_step, self.config.steps)

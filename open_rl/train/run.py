@@ -12,7 +12,7 @@ from olmo_core.distributed.utils import get_rank, get_world_size, init_distribut
 from olmo_core.train import Duration, Trainer, TrainerConfig
 from olmo_core.train.callbacks import Callback, GarbageCollectorCallback
 
-from open_rl.model.export import copy_description, export_checkpoint, is_exported
+from open_rl.model.export import export_checkpoint, is_exported, save_description
 from open_rl.plan import Plan
 from open_rl.rollout.client import Rollouts
 from open_rl.rollout.records import discard_from
@@ -28,9 +28,10 @@ from open_rl.train.callbacks.progress import ProgressCallback
 from open_rl.train.callbacks.step_metrics import StepMetricsCallback
 from open_rl.train.callbacks.wandb import WandbCallback
 from open_rl.train.callbacks.weight_sync import WeightSyncCallback
-from open_rl.train.loader import RolloutDataLoader
+from open_rl.train.loader import RolloutDataLoader, StepLoader
 from open_rl.train.module import GRPOTrainModule
 from open_rl.train.ranks import on_first_rank
+from open_rl.train.supervised import DemonstrationLoader, HeldOutLossCallback
 
 # The other ranks wait in a collective for as long as a step's rollouts or an evaluation take.
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)
@@ -62,39 +63,51 @@ def _fit(plan: Plan, run_dir: RunDir) -> int:
     sizing = on_first_rank(lambda: size_run(plan, get_world_size()))
     step = max(run_dir.saved_checkpoints(), default=0)
     _announce(plan, sizing, step)
-    rollouts = Rollouts(plan, sizing, run_dir.logs, run_dir.rollouts)
+    supervised = plan.config.supervised
+    rollouts = None if supervised else Rollouts(plan, sizing, run_dir.logs, run_dir.rollouts)
     if get_rank() == 0:
         discard_from(run_dir.rollouts, step + 1 if step else 0)
         if not step:
-            copy_description(plan.model.folder, run_dir.description)
-    with rollouts if get_rank() == 0 else nullcontext():
+            save_description(plan.model, run_dir.description)
+    with rollouts if rollouts and get_rank() == 0 else nullcontext():
         trainer = _build_trainer(plan, sizing, run_dir, rollouts)
         trainer.fit()
     return trainer.global_step
 
 
 def _announce(plan: Plan, sizing: Sizing, step: int) -> None:
+    what = "conversations" if plan.config.supervised else "prompts"
+    sampler = "" if plan.config.supervised else f", {sizing.backend} sampler"
     say(
         f"{f'Resuming from step {step}' if step else 'Training'}: {plan.model.name} on "
-        f"{len(plan.train):,} prompts ({sizing.trainer.device}, {sizing.trainer.precision}, "
-        f"{sizing.backend} sampler)"
+        f"{len(plan.train):,} {what} ({sizing.trainer.device}, {sizing.trainer.precision}{sampler})"
     )
 
 
-def _build_trainer(plan: Plan, sizing: Sizing, run_dir: RunDir, rollouts: Rollouts) -> Trainer:
+def _build_trainer(
+    plan: Plan, sizing: Sizing, run_dir: RunDir, rollouts: Rollouts | None
+) -> Trainer:
     config = plan.config
     callbacks: dict[str, Callback] = {
         "metrics_file": MetricsFileCallback(run_dir.metrics),
         "progress": ProgressCallback(),
         "interrupt": InterruptCallback(),
-        "parity": ParityCallback(config.trainer.max_logprob_gap),
-        "weight_sync": WeightSyncCallback(rollouts),
         "step_metrics": StepMetricsCallback(),
         "checkpoint": CheckpointCallback(config.checkpoint.every, config.checkpoint.keep),
         "garbage_collector": GarbageCollectorCallback(gc_interval=10),
     }
+    loader: StepLoader
+    evaluation: Callback
+    if rollouts:
+        loader = RolloutDataLoader(rollouts, run_dir.path)
+        evaluation = EvalCallback(rollouts, config.eval.every)
+        callbacks["parity"] = ParityCallback(config.trainer.max_logprob_gap)
+        callbacks["weight_sync"] = WeightSyncCallback(rollouts)
+    else:
+        loader = DemonstrationLoader(plan, sizing.trainer, run_dir.path)
+        evaluation = HeldOutLossCallback(plan.eval, config.eval.every)
     if plan.eval:
-        callbacks["eval"] = EvalCallback(rollouts, config.eval.every)
+        callbacks["eval"] = evaluation
     if config.wandb:
         callbacks["wandb"] = WandbCallback(config, run_dir.path)
     return TrainerConfig(
@@ -106,10 +119,7 @@ def _build_trainer(plan: Plan, sizing: Sizing, run_dir: RunDir, rollouts: Rollou
         cancel_check_interval=1,
         async_bookkeeping=False,
         callbacks=callbacks,
-    ).build(
-        GRPOTrainModule(config, plan.model, sizing.trainer),
-        RolloutDataLoader(rollouts, run_dir.path),
-    )
+    ).build(GRPOTrainModule(config, plan.model, sizing.trainer), loader)
 
 
 @contextmanager

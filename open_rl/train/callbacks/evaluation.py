@@ -10,13 +10,13 @@ from open_rl.rollout.client import Rollouts
 from open_rl.train.ranks import on_first_rank
 
 
-@dataclass
-class EvalCallback(Callback):
-    """The trainer waits, so one version of the weights answers every prompt."""
-
-    rollouts: Rollouts
-    every: int | None = None
+class PeriodicEvaluation(Callback):
+    every: int | None
     _evaluated_step: int | None = None
+
+    def evaluate(self) -> dict[str, float]:
+        """Called on every rank."""
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         return {"evaluated_step": self._evaluated_step}
@@ -37,7 +37,18 @@ class EvalCallback(Callback):
         ):
             return
         start = time.perf_counter()
-        for name, value in on_first_rank(self.rollouts.evaluate).items():
+        for name, value in self.evaluate().items():
             self.trainer.record_metric(name, value)
         self.trainer.record_metric("time/eval", time.perf_counter() - start)
         self._evaluated_step = self.step
+
+
+@dataclass
+class EvalCallback(PeriodicEvaluation):
+    """The trainer waits, so one version of the weights answers every prompt."""
+
+    rollouts: Rollouts
+    every: int | None = None
+
+    def evaluate(self) -> dict[str, float]:
+        return on_first_rank(self.rollouts.evaluate)

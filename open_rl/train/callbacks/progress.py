@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from open_rl.terminal import console, say
 
-_SHOWN_OF_EVAL = re.compile(r"eval/[^/]+/(reward|pass@(?!1$)\d+)")
+_SHOWN_OF_EVAL = re.compile(r"eval/[^/]+/(reward|loss|pass@(?!1$)\d+)")
 
 
 @dataclass
@@ -46,9 +46,9 @@ class ProgressCallback(Callback):
         self._step_seconds.append(metrics["time/step"] + metrics.get("time/eval", 0))
         left = timedelta(seconds=round(fmean(self._step_seconds) * (steps - step)))
         reward = f"{metrics['reward/mean']:.3f}" if "reward/mean" in metrics else "none"
-        status = (
-            f"reward {reward}  {metrics['tokens/trained_per_second']:,.0f} tokens/s  {left} left"
-        )
+        supervised = "data/epochs" in metrics
+        headline = f"loss {metrics['loss/total']:.3f}" if supervised else f"reward {reward}"
+        status = f"{headline}  {metrics['tokens/trained_per_second']:,.0f} tokens/s  {left} left"
         if metrics["optim/skipped"]:
             cause = (
                 "the gradient is not finite" if metrics["tokens/trained"] else "no rewards differ"

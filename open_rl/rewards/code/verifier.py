@@ -1,4 +1,4 @@
-"""The `code` reward: runs the Python in a reply against its row's tests, in the sandbox."""
+"""Runs the Python in a reply against its row's tests, in the sandbox."""
 
 import json
 import math
@@ -11,16 +11,16 @@ from pydantic import Field
 
 from open_rl.episode import Score
 from open_rl.errors import DataError, RewardError
-from open_rl.rewards import code_harness, code_link, code_values
-from open_rl.rewards.code_blocks import script_in, solution_in
-from open_rl.rewards.code_rows import Asserts, Pairs, find_tests
+from open_rl.rewards.code import harness, link, values
+from open_rl.rewards.code.blocks import script_in, solution_in
+from open_rl.rewards.code.rows import Asserts, Pairs, find_tests
 from open_rl.rewards.verifier import Reply, Row, Verifier
 from open_rl.sandbox import Limits, require_sandbox, run, started
 
 _MOST_SECONDS = 60
-_HARNESS = (code_values, code_link, code_harness)
-_SERVE_SOLUTION = f"from {code_harness.__name__} import serve_solution; serve_solution()"
-_RUN_TESTS = f"from {code_harness.__name__} import run_tests; run_tests()"
+_HARNESS = (values, link, harness)
+_SERVE_SOLUTION = f"from {harness.__name__} import serve_solution; serve_solution()"
+_RUN_TESTS = f"from {harness.__name__} import run_tests; run_tests()"
 
 
 class Code(Verifier):

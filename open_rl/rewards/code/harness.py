@@ -11,7 +11,7 @@ import sys
 from types import CodeType, ModuleType
 from typing import Any
 
-from open_rl.rewards.code_link import Hangup, Link
+from open_rl.rewards.code.link import Hangup, Link
 
 
 def serve_solution() -> None:

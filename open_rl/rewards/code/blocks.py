@@ -3,7 +3,7 @@
 import re
 import textwrap
 
-from open_rl.rewards.code_rows import Asserts
+from open_rl.rewards.code.rows import Asserts
 
 _FENCE = re.compile(r"( *)(?:```+|~~~+) *([\w+#.-]*)[^`]*")
 _PYTHON_TAGS = ("", "py", "py3", "python", "python3")

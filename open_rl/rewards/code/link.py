@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout, suppress
 from typing import Any
 
-from open_rl.rewards.code_values import Copier, plain_value
+from open_rl.rewards.code.values import Copier, plain_value
 
 _CHANNEL = 3
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

@@ -1,0 +1,1 @@
+"""From messages to tokens, by the model's own chat template."""

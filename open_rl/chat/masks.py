@@ -1,0 +1,43 @@
+"""Tokenises a written conversation, with each assistant turn as a target exactly once."""
+
+import numpy as np
+
+from open_rl.chat.template import Chat
+from open_rl.episode import Conversation, Episode
+from open_rl.errors import DataError
+
+# Pieces of text that alternate between context and target, context first.
+Layout = list[str]
+
+
+def lay_out(chat: Chat, conversation: Conversation) -> list[Layout]:
+    """A new sequence begins wherever a turn's context does not extend the last one."""
+    sequences: list[Layout] = []
+    written = ""
+    for index, message in enumerate(conversation.messages):
+        if message["role"] != "assistant" or not message.get("train", True):
+            continue
+        if not index:
+            raise DataError("the first message is the assistant's, so nothing predicts it")
+        so_far = conversation.with_messages(conversation.messages[: index + 1])
+        context, turn = chat.last_turn(so_far)
+        if sequences and context.startswith(written):
+            sequences[-1] += [context[len(written) :], turn]
+        else:
+            sequences.append([context, turn])
+        written = context + turn
+    if not sequences:
+        raise DataError("there is no assistant message to train on")
+    return sequences
+
+
+def demonstration(chat: Chat, sequences: list[Layout]) -> Episode:
+    """Context and turn are tokenised apart, as a sampler would have them."""
+    episodes = []
+    for sequence in sequences:
+        prompt, *pieces = chat.codec.encode_pieces(sequence)
+        reply = np.concatenate(pieces)
+        trained = np.repeat(np.arange(len(pieces)) % 2 == 0, [len(piece) for piece in pieces])
+        episodes.append(Episode(prompt, reply, np.zeros(len(reply)), trained))
+    episodes[0].forks = episodes[1:]
+    return episodes[0]

@@ -1,0 +1,34 @@
+"""Finds prompts that are repeated in the training data, or shared with an eval set."""
+
+from collections.abc import Mapping, Sequence
+
+from open_rl.episode import Task
+
+
+def report_overlap(train: Sequence[Task], evals: Mapping[str, Sequence[Task]]) -> list[str]:
+    """A line for each finding. Letter case, white space and system prompts do not count."""
+    first: dict[int, Task] = {}
+    repeats = [
+        (task, original)
+        for task in train
+        if (original := first.setdefault(_fingerprint(task), task)) is not task
+    ]
+    lines = [_describe("train", repeats, len(train), "repeat an earlier one")]
+    for name, tasks in evals.items():
+        leaks = [(task, first[key]) for task in tasks if (key := _fingerprint(task)) in first]
+        lines.append(_describe(f"eval/{name}", leaks, len(tasks), "are also trained on"))
+    return [line for line in lines if line]
+
+
+def _fingerprint(task: Task) -> int:
+    if isinstance(task.prompt, str):
+        text = task.prompt
+    else:
+        text = " ".join(m["content"] for m in task.prompt if m["role"] in ("user", "tool"))
+    # Where an environment writes the prompt, the row decides it.
+    return hash(" ".join((text or repr(task.columns)).casefold().split()))
+
+
+def _describe(name: str, pairs: list[tuple[Task, Task]], total: int, finding: str) -> str:
+    examples = "; ".join(f"{task.origin} = {original.origin}" for task, original in pairs[:3])
+    return f"{name}: {len(pairs):,} of {total:,} prompts {finding} ({examples})" if pairs else ""

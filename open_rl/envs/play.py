@@ -1,0 +1,162 @@
+"""Plays one episode of a task: a single turn, turns with tools and an Env, or an agent loop."""
+
+import json
+from typing import Any, Self
+
+import numpy as np
+
+from open_rl.chat.tool_calls import Call, Parser, find_parser
+from open_rl.chat.transcript import Transcript
+from open_rl.config import Config
+from open_rl.data.messages import conversation_of
+from open_rl.envs.agent_loop import Request, Sampled
+from open_rl.envs.pool import EnvPool, Seat
+from open_rl.envs.session import finite
+from open_rl.envs.tools import tool_name
+from open_rl.envs.turns import TOKEN_KEYS, Generate, LimitReached, Limits, Turns
+from open_rl.episode import Conversation, Episode, Message, Task
+from open_rl.errors import DataError, EnvError
+from open_rl.model.source import ModelSource
+from open_rl.reasoning import CLOSE, OPEN, after_reasoning
+
+
+class Playground:
+    """A failure or a limit ends one episode, and is recorded in it."""
+
+    def __init__(self, config: Config, model: ModelSource) -> None:
+        self._chat, self._vocabulary = model.chat, model.config.vocab_size
+        self._has_env = bool(config.env.name)
+        self._pool = EnvPool(config) if config.interactive else None
+        self.tools: list[dict[str, Any]] = []
+        self._is_loop = False
+
+    async def __aenter__(self) -> Self:
+        try:
+            if self._pool:
+                self.tools, self._is_loop = await self._pool.describe(self._chat.tokenizer)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.close()
+
+    async def play(self, task: Task, generate: Generate, limits: Limits) -> Episode:
+        turns = Turns(generate, limits, task.prompt_ids)
+        episode = turns.episode
+        if self._pool is None:
+            episode.completion = self._text(await turns.sample(task.prompt_ids))
+        else:
+            async with self._pool.seat() as seat:
+                await self._interact(task, turns, seat)
+        episode.truncated = episode.limit is not None
+        return episode
+
+    async def _interact(self, task: Task, turns: Turns, seat: Seat) -> None:
+        episode, score = turns.episode, turns.episode.score
+        score.reward = 0.0 if self._has_env and not self._is_loop else None
+        try:
+            try:
+                await (self._loop if self._is_loop else self._converse)(task, turns, seat)
+            except LimitReached as reached:
+                episode.limit = reached.args[0]
+            except TimeoutError:
+                episode.limit = "time"
+            finally:
+                final = await seat.close()
+        except TimeoutError:
+            score.reward, score.timed_out = None, True
+        except (EnvError, DataError) as error:
+            score.reward, score.error = None, f"env: {error}"
+        else:
+            if not episode.turns:  # The policy had no part in it.
+                score.reward, score.timed_out = None, episode.limit == "time"
+                score.error = None if score.timed_out else "env: the episode sampled no turn"
+            elif score.reward is not None:
+                score.reward = None if final is None else score.reward + final
+        if self._has_env or score.reward is not None:
+            score.parts["env"] = score.reward
+
+    async def _converse(self, task: Task, turns: Turns, seat: Seat) -> None:
+        episode = turns.episode
+        opening, own_tools = await seat.open(task.columns)
+        assert not isinstance(task.prompt, str)
+        conversation = conversation_of([*task.prompt, *opening], task.columns, self.tools)
+        conversation.tools = [*(conversation.tools or ()), *own_tools]
+        if not any(message["role"] == "user" for message in conversation.messages):
+            raise EnvError(f"{task.origin} has no prompt, and `reset` returned none")
+        transcript, parse = Transcript(self._chat, conversation), self._parser(conversation)
+        offered = [tool_name(schema) for schema in conversation.tools]
+        episode.messages += opening
+        while True:
+            turn = await turns.sample(transcript.context())
+            text = self._text(turn)
+            answer = after_reasoning(OPEN * transcript.opens_reasoning + text)
+            # A call that the model only thinks of, inside its reasoning, is no call.
+            said, calls = parse(answer) if parse else (answer, [])
+            thought = text[: len(text.rpartition(CLOSE)[0]) + len(CLOSE) * (CLOSE in text)]
+            episode.completion = thought + said if calls else text
+            episode.opens_reasoning = transcript.opens_reasoning
+            episode.messages.append(_as_message(episode.completion, calls))
+            if calls and turn.truncated:
+                return
+            feedback = await (
+                seat.act("use_tools", calls, offered) if calls else seat.act("step", said.strip())
+            )
+            episode.messages += feedback.observation
+            if feedback.reward:
+                episode.score.reward = (episode.score.reward or 0.0) + feedback.reward
+            if feedback.done or turn.truncated:
+                return
+            transcript.add_turn(turn.reply_ids[:-1])
+            transcript.add_messages(feedback.observation)
+
+    async def _loop(self, task: Task, turns: Turns, seat: Seat) -> None:
+        episode = turns.episode
+        start = {"row": task.columns, "prompt": task.prompt, "prompt_ids": task.prompt_ids.tolist()}
+        asked = await seat.open(start)
+        while isinstance(asked, Request):
+            ids = [*asked.token_ids, *asked.stop_ids]
+            if not (asked.token_ids and 0 <= min(ids) <= max(ids) < self._vocabulary):
+                raise EnvError(f"sample needs token ids from 0 to {self._vocabulary - 1:,}")
+            if not (
+                asked.max_tokens is None or (type(asked.max_tokens) is int and asked.max_tokens > 0)
+            ):
+                raise EnvError(f"sample needs a max_tokens of 1 or more, not {asked.max_tokens!r}")
+            turn = await turns.sample(np.array(asked.token_ids, np.int32), *asked[1:])
+            episode.completion = self._text(turn)
+            reply = (turn.reply_ids.tolist(), turn.logprobs.tolist(), episode.completion)
+            asked = await seat.act("resume", Sampled(*reply, turn.truncated))
+        if not isinstance(result := asked or {}, dict):
+            raise EnvError(f"the loop must return a dict or None, not {asked!r:.80}")
+        if result.keys() & TOKEN_KEYS:
+            turns.keep_only(result)
+        if result.get("reward") is not None:
+            episode.score.reward = finite(result["reward"])
+        extra = {key: value for key, value in result.items() if key not in (*TOKEN_KEYS, "reward")}
+        episode.score.extra = json.loads(json.dumps(extra, default=str, skipkeys=True))
+
+    def _parser(self, conversation: Conversation) -> Parser | None:
+        if not conversation.tools:
+            return None
+        told = any(message["role"] == "system" for message in conversation.messages)
+        if not (told or self._chat.dialect(conversation).shows_tools):
+            raise EnvError(
+                "the chat template does not show the model its tools. Set chat.template, or "
+                "describe them in data.system_prompt"
+            )
+        return find_parser(self._chat, conversation)
+
+    def _text(self, turn: Episode) -> str:
+        return self._chat.decode(turn.reply_ids if turn.truncated else turn.reply_ids[:-1])
+
+
+def _as_message(content: str, calls: list[Call]) -> Message:
+    made = [
+        {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in calls
+        if not call.problem
+    ]
+    return {"role": "assistant", "content": content} | ({"tool_calls": made} if made else {})

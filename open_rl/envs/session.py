@@ -1,0 +1,143 @@
+"""One episode of an Env and its tools. Runs inside a worker process."""
+
+import asyncio
+import inspect
+import json
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from open_rl.chat.tool_calls import Call
+from open_rl.data.messages import parse_messages
+from open_rl.envs.env import Env, Feedback, Observation, Tool
+from open_rl.envs.tools import bind, tool_name, tool_schema
+from open_rl.episode import Message
+from open_rl.errors import EnvError, OpenRLError
+
+Tools = Sequence[Callable[..., Any] | Tool]
+
+
+class Session:
+    """The sync code of an episode has one thread to itself, as sqlite and browsers require."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._busy_threads = 0
+
+    @property
+    def stuck(self) -> bool:
+        """Sync code cannot be cancelled, so it may still be running."""
+        return self._busy_threads > 0
+
+    async def call(self, function: Callable[..., Any], *, apart: bool = False) -> Any:
+        def run() -> Any:
+            try:
+                return function()
+            except StopIteration as error:  # No future can hold one.
+                raise RuntimeError("StopIteration") from error
+
+        if inspect.iscoroutinefunction(function):
+            return await function()
+        thread = ThreadPoolExecutor(1) if apart or self.stuck else self._thread
+        self._busy_threads += 1
+        future = asyncio.get_running_loop().run_in_executor(thread, run)
+        future.add_done_callback(self._thread_is_free)
+        result = await asyncio.shield(future)
+        return await result if inspect.isawaitable(result) else result
+
+    def _thread_is_free(self, _: object) -> None:
+        self._busy_threads -= 1
+
+    async def close(self) -> float | None:
+        """Returns the last part of the reward."""
+        return 0.0
+
+
+class EnvSession(Session):
+    def __init__(self, build: Callable[[], Env], tools: Tools, max_characters: int) -> None:
+        super().__init__()
+        self._build, self._max_characters = build, max_characters
+        self._env = Env()
+        self._shared, self._own = by_name(tools), by_name(())
+        self._ended = False
+
+    async def open(self, row: dict[str, Any]) -> tuple[list[Message], list[dict[str, Any]]]:
+        """What the Env adds to the prompt, and the schemas of its own tools."""
+        self._env = await self.call(self._build)
+        opening = await self.call(partial(self._env.reset, row))
+        self._own = by_name(self._env.tools)
+        return _as_messages(opening), [tool_schema(tool) for tool in self._own.values()]
+
+    async def step(self, reply: str) -> Feedback:
+        feedback = await self.call(partial(self._env.step, reply))
+        if not isinstance(feedback, Feedback):
+            raise EnvError(f"step must return an open_rl.Feedback, not {feedback!r:.80}")
+        messages = _as_messages(feedback.observation)
+        return Feedback(messages, finite(feedback.reward), feedback.done or not messages)
+
+    async def use_tools(self, calls: list[Call], offered: list[str]) -> Feedback:
+        """An Env's own tools share its state, so they run in order. Others run at once."""
+        if any(call.name in self._own for call in calls):
+            results = [await self._use(call, offered) for call in calls if not self._ended]
+        else:
+            results = await asyncio.gather(*(self._use(call, offered) for call in calls))
+        messages = [
+            {"role": "tool", "name": call.name, "content": self._as_text(result.observation)}
+            for call, result in zip(calls, results, strict=False)
+        ]
+        return Feedback(messages, sum(finite(result.reward) for result in results), self._ended)
+
+    async def close(self) -> float | None:
+        try:
+            reward = await self.call(self._env.final_reward)
+            return None if reward is None else finite(reward)
+        finally:
+            await self.call(self._env.close)
+
+    async def _use(self, call: Call, offered: list[str]) -> Feedback:
+        tools = {n: tool for n, tool in (self._shared | self._own).items() if n in offered}
+        if call.problem:
+            return Feedback(f"Error: {call.problem}")
+        if call.name not in tools:
+            return Feedback(f"Error: there is no tool {call.name!r}; use {' or '.join(tools)}")
+        try:
+            function, arguments = bind(tools[call.name], call.arguments)
+            result = await self.call(
+                partial(function, **arguments), apart=call.name not in self._own
+            )
+        except OpenRLError:  # The machinery has failed, and not the model.
+            raise
+        except (Exception, SystemExit) as error:
+            return Feedback(f"Error: {type(error).__name__}: {error}")
+        feedback = result if isinstance(result, Feedback) else Feedback(result)
+        self._ended |= feedback.done
+        return feedback
+
+    def _as_text(self, result: Any) -> str:
+        if isinstance(result, dict | list):
+            result = json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
+        text, half = "" if result is None else str(result), self._max_characters // 2
+        if (excess := len(text) - self._max_characters) > 0:  # An error is often at the end.
+            text = f"{text[:half]}\n[{excess:,} characters cut]\n{text[half + excess :]}"
+        return text.encode(errors="replace").decode()
+
+
+def by_name(tools: Tools) -> dict[str, Callable[..., Any] | Tool]:
+    named = {tool_name(tool_schema(tool)): tool for tool in tools}
+    if len(named) < len(tools):
+        raise EnvError("tools: two tools have the same name")
+    return named
+
+
+def finite(reward: float) -> float:
+    if not math.isfinite(reward):
+        raise EnvError(f"a reward must be finite, not {reward}")
+    return float(reward)
+
+
+def _as_messages(observation: Observation) -> list[Message]:
+    if isinstance(observation, str):
+        return [{"role": "user", "content": observation}]
+    return parse_messages(observation or [], "the observation")

@@ -1,0 +1,67 @@
+"""`open-rl mask`: shows which tokens of each conversation supervised training would train."""
+
+import json
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from open_rl.chat.template import Chat
+from open_rl.config import DataConfig, DataSource
+from open_rl.data.tasks import TaskReader
+from open_rl.episode import Episode
+from open_rl.errors import DataError, listing
+from open_rl.terminal import console, printable
+
+
+def show_masks(source: DataSource, chat: Chat, *, as_json: bool) -> None:
+    """Prints nothing if a row is bad, so that line n of the JSON is always row n."""
+    reader = TaskReader(chat, DataConfig(), supervised=True)
+    tasks = list(reader.read(source, "train"))
+    if reader.problems:
+        raise DataError(f"bad rows in the data:{listing(reader.problems)}")
+    for task in tasks:
+        assert task.demonstration
+        if as_json:
+            print(json.dumps(_record(chat, task.demonstration)))
+        else:
+            _show(chat, task.origin, task.demonstration)
+
+
+def _loss_mask(sequence: Episode) -> np.ndarray:
+    return np.pad(sequence.trained, (len(sequence.prompt_ids), 0)).astype(int)
+
+
+def _runs(chat: Chat, sequence: Episode) -> Iterator[tuple[str, bool]]:
+    ids, mask = sequence.token_ids.tolist(), _loss_mask(sequence)
+    for start, stop in pairwise([0, *np.flatnonzero(np.diff(mask)) + 1, len(ids)]):
+        yield chat.codec.spell(ids[start:stop]), bool(mask[start])
+
+
+def _record(chat: Chat, episode: Episode) -> dict[str, Any]:
+    return {
+        "sequences": [
+            {"token_ids": sequence.token_ids.tolist(), "loss_mask": _loss_mask(sequence).tolist()}
+            for sequence in episode.sequences
+        ],
+        "trained_text": [
+            text for s in episode.sequences for text, trained in _runs(chat, s) if trained
+        ],
+    }
+
+
+def _show(chat: Chat, origin: str, episode: Episode) -> None:
+    coloured = console.color_system is not None and not console.no_color
+    for number, sequence in enumerate(episode.sequences, 1):
+        fork = f", sequence {number} of {len(episode.sequences)}" if episode.forks else ""
+        counts = f"{sequence.trained.sum():,} of {len(sequence.token_ids):,} tokens trained"
+        shown = Text.assemble((printable(f"{origin}{fork}: {counts}\n"), "bold"))
+        for text, trained in _runs(chat, sequence):
+            if trained:  # A trained newline would not show.
+                text = printable(text.replace("\n", "\\n\n"))
+                shown.append(text if coloured else f"[[{text}]]", "black on green")
+            else:
+                shown.append(printable(text), "dim")
+        console.print(shown, end="\n\n")

@@ -1,0 +1,60 @@
+"""Plays and scores a made-up reply, so that a broken env or reward fails before a run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from open_rl.chat.dialect import QUESTION, RESULT
+from open_rl.chat.transcript import Transcript
+from open_rl.data.rows import reference_answers
+from open_rl.envs.play import Playground
+from open_rl.envs.turns import Limits
+from open_rl.episode import Conversation, Episode, Task
+from open_rl.errors import DataError, EnvError, RewardError
+from open_rl.model.source import ModelSource
+from open_rl.rewards.routing import Reward
+from open_rl.rewards.scorer import Scorer
+
+
+async def rehearse(
+    model: ModelSource,
+    tasks: Sequence[Task],
+    rewards: Sequence[Reward],
+    playground: Playground,
+    scorer: Scorer,
+    limits: Limits,
+) -> None:
+    """On the first task, and on the first to which each reward applies."""
+    firsts = (next((t for t in tasks if r.applies_to(t.columns)), tasks[0]) for r in rewards)
+    chosen = {id(task): task for task in (tasks[0], *firsts)}
+    async with playground, scorer:
+        if playground.tools:
+            _require_tool_results(model, Conversation([QUESTION], playground.tools))
+        for task in chosen.values():
+            (text, *_) = [*reference_answers(task.columns), "42"]
+            (ids,) = model.chat.codec.encode_pieces([text], first=False)
+
+            async def generate(context: np.ndarray, *_: object, ids: np.ndarray = ids) -> Episode:
+                reply = np.array([*ids, *(model.stop_ids or [0])[:1]])
+                return Episode(context, reply, np.zeros(len(reply)))
+
+            episode = await playground.play(task, generate, replace(limits, turns=2))
+            trial = f"the reply {text!r:.60} to {task.origin} failed"
+            if episode.score.failed or episode.limit == "time":
+                cause = episode.score.error or "env: it passed rollout.max_seconds"
+                raise EnvError(f"playing {trial}: {cause}")
+            (score, _) = await scorer.score(task, [episode, episode], limits.tokens)
+            if score.failed:
+                cause = score.error or "it passed its `timeout`"
+                raise RewardError(f"reward: scoring {trial}: {cause}")
+
+
+def _require_tool_results(model: ModelSource, conversation: Conversation) -> None:
+    transcript = Transcript(model.chat, conversation)
+    transcript.add_turn(np.empty(0, np.int32))
+    transcript.add_messages([RESULT | {"name": "probe"}])
+    try:
+        transcript.context()
+    except DataError as error:
+        raise EnvError(f"tools: a tool's result cannot follow a sampled turn: {error}") from None

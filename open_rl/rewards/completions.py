@@ -1,0 +1,107 @@
+"""`open-rl score`: runs rewards over rows that already carry a `completion`."""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from open_rl.config import DataConfig, DataSource, RewardConfig
+from open_rl.data import rows
+from open_rl.data.files import read_rows
+from open_rl.episode import Episode, Prompt, Score, Task
+from open_rl.errors import DataError, listing
+from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
+from open_rl.rewards.routing import resolve_rewards, unjudgeable
+from open_rl.rewards.scorer import Scorer
+from open_rl.terminal import printable
+
+_IN_FLIGHT = 256
+_NO_IDS = np.empty(0, np.int32)
+
+
+def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: bool) -> None:
+    """Checks every row first, then prints each one's reward in the file's order."""
+    pairs, problems = [], []
+    for origin, row in read_rows(source, "test"):
+        try:
+            pairs.append(_parse(origin, rows.parse_columns(row)))
+        except DataError as error:
+            problems.append(f"{origin}: {error}")
+    tasks = [task for task, _ in pairs]
+    # Nothing else needs the cores, but a user's function may keep state or load a model.
+    everywhere = {"workers": min(16, os.cpu_count() or 1)}
+    configs = [
+        c if c.workers or ":" in c.name else c.model_copy(update=everywhere) for c in configs
+    ]
+    rewards = resolve_rewards(configs, tasks)
+    if problems := problems + unjudgeable(configs, rewards, tasks, env=False):
+        raise DataError(f"bad rows in the data:{listing(problems)}")
+    if not pairs:
+        raise DataError(f"{source.path}: has no rows")
+    columns = dict.fromkeys(name for task in tasks for name in task.columns)
+    asyncio.run(_report(Scorer(rewards, list(columns), steps=0), pairs, as_json))
+
+
+async def _scores(
+    scorer: Scorer, pairs: list[tuple[Task, Episode]]
+) -> AsyncIterator[tuple[Task, Score]]:
+    waiting: deque[tuple[Task, asyncio.Task[list[Score]]]] = deque()
+    for count, (task, episode) in enumerate(pairs, 1):
+        waiting.append((task, asyncio.create_task(scorer.score(task, [episode]))))
+        while len(waiting) > (_IN_FLIGHT if count < len(pairs) else 0):
+            task, job = waiting.popleft()
+            yield task, (await job)[0]
+
+
+async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bool) -> None:
+    """All but the JSON goes to stderr, if there is any JSON."""
+    start, rewards, counts = time.perf_counter(), [], Counter[str]()
+    notes = sys.stderr if as_json else sys.stdout
+    async with scorer:
+        async for task, score in _scores(scorer, pairs):
+            rewards += [] if score.reward is None else [score.reward]
+            outcomes = {
+                "wrong": score.wrong,
+                "timed out": score.timed_out,
+                "failed": score.error is not None,
+                "abstained": score.reward is None,
+            }
+            counts.update({name: int(happened) for name, happened in outcomes.items()})
+            if as_json:
+                print(json.dumps({"reward": score.reward}))
+            if score.error or not as_json:
+                said = ", ".join(filter(outcomes.get, outcomes))
+                value = "" if score.reward is None else f"{score.reward:g}"
+                line = " ".join(filter(None, [value, said and f"({said})", score.error]))
+                print(printable(f"{task.origin}: {line}"), file=notes)
+    mean = f"{fmean(rewards):.4g}" if rewards else "none"
+    tally = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    speed = len(pairs) / (time.perf_counter() - start)
+    print(f"{len(pairs):,} rows, mean reward {mean}: {tally} ({speed:,.0f} rows/s)", file=notes)
+
+
+def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
+    if columns.get("completion") is None:
+        raise DataError(f"it has no `completion` (the columns are {', '.join(columns)})")
+    completion = rows.parse_reply(columns["completion"], "completion")
+    prompt: Prompt = rows.parse_prompt(columns, DataConfig()) if rows.has_prompt(columns) else ""
+    ids = columns.get("completion_ids") or []
+    if not (isinstance(ids, list) and all(isinstance(i, int) and 0 <= i < 2**31 for i in ids)):
+        raise DataError("completion_ids must be a list of token ids")
+    episode = Episode(np.zeros(1), np.array(ids), np.zeros(len(ids)))
+    if isinstance(completion, str):
+        episode.completion = completion
+    elif turns := [message for message in completion if message["role"] == "assistant"]:
+        reasoning = turns[-1].get("reasoning_content")
+        episode.completion = (OPEN + reasoning + CLOSE if reasoning else "") + turns[-1]["content"]
+        episode.messages = completion
+        prompt = prompt or []
+    opened = isinstance(prompt, str) and bool(unclosed_reasoning(prompt))
+    return Task(origin, prompt, columns, _NO_IDS, opened), episode

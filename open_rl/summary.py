@@ -1,0 +1,36 @@
+"""What `open-rl check` says of a plan."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from open_rl.data.rows import reference_answers
+from open_rl.plan import Plan, task_length
+
+
+def describe_plan(plan: Plan) -> Iterator[str]:
+    config, spell = plan.config, plan.model.chat.codec.spell
+    what = "conversations" if config.supervised else "prompts"
+    yield f"model: {plan.model.name} ({plan.model.config.model_type})"
+    for name, tasks in [("train", plan.train), *((f"eval/{n}", t) for n, t in plan.eval.items())]:
+        lengths = list(map(task_length, tasks))
+        yield f"{name}: {len(tasks):,} {what} of {min(lengths):,} to {max(lengths):,} tokens"
+    if len(plan.source_sizes) > 1:
+        sources = list(zip(config.data.train, plan.source_sizes, strict=True))
+        total = sum(source.weight or size for source, size in sources)
+        for source, size in sources:
+            yield f"  {source.path}: {size:,}, {(source.weight or size) / total:.1%} of the draws"
+    if len(datasets := Counter(task.dataset for task in plan.train)) > 1:
+        yield f"datasets: {', '.join(f'{name} {n:,}' for name, n in datasets.most_common(20))}"
+    first = plan.train[0]
+    if len(first.prompt_ids):
+        yield f"first prompt: {spell(first.prompt_ids.tolist())!r:.2000}"
+    if shown := first.demonstration:
+        yield f"trained after it: {spell(shown.reply_ids[shown.trained].tolist())!r:.2000}"
+        return
+    if answers := reference_answers(first.columns):
+        yield f"its answer: {' or '.join(map(repr, answers)):.200}"
+    terms = [f"env {config.env.name}"] if config.env.name else []
+    for reward in (reward.config for reward in plan.rewards):
+        rows = f" (on {', '.join(reward.datasets)})" if reward.datasets else ""
+        terms.append(f"{reward.weight:g} x {reward.name}{rows}")
+    yield f"reward: {' + '.join(terms)}"
