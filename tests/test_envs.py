@@ -164,7 +164,8 @@ def test_the_built_in_tools(plan):
 def test_a_reward_function_sees_the_whole_conversation(plan):
     source = (
         TOOLS
-        + "def f(completions, log_extra): log_extra('seen', completions); return [1] * len(completions)"
+        + "def f(completions, log_extra):\n log_extra('seen', completions)\n"
+        + " return [1] * len(completions)"
     )
     (episode,) = episodes(
         plan(source, tools=LISTED, reward="MINE:f"), ["So" + call("add", a=1), "4"]
@@ -288,7 +289,7 @@ def agent(prompt_ids, sample, row):
     if row["bug"] == "short mask": mask.pop()
     if row["bug"] == "no such token": sample([10**6])
     if row["bug"] == "skips a turn": mask[0:len(first)] = [0] * len(first)
-    return {"prompt_ids": prompt_ids, "completion_ids": ids, "tool_mask": mask, "reward": 2, "note": 5}
+    return dict(prompt_ids=prompt_ids, completion_ids=ids, tool_mask=mask, reward=2, note=5)
 
 def noted(note):
     return note

@@ -182,6 +182,7 @@ def assert_as_transformers_renders(tokenizer, messages, index, context, text):
         )
 
     prompt = render(messages[:index], add_generation_prompt=True)
+    context, text = context.replace("< |", "<|"), text.replace("< |", "<|")
     assert render(messages[: index + 1]).endswith(text)
     assert prompt.startswith(context) and len(prompt) - len(context) < 40
 

@@ -85,11 +85,9 @@ def test_the_run_folder_and_the_terminal(finished):
 
 
 def test_every_metric_is_documented(finished):
-    names = re.findall(r"`([^`]+)`", (DOCS / "runs.md").read_text())
-    patterns = [re.sub(r"<\w+>", "[^/]+", re.escape(name)) for name in names]
     logged = {name for line in tiny.read_jsonl(finished[1] / "metrics.jsonl") for name in line}
     logged |= rollouts(finished[1], 1)[0].keys()
-    assert [name for name in logged if not any(re.fullmatch(p, name) for p in patterns)] == []
+    assert tiny.undocumented(logged) == []
 
 
 def test_wandb_gets_the_metrics_offline(finished):

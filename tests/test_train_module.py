@@ -9,7 +9,7 @@ import torch
 
 import reference
 import tiny
-from open_rl import GRPOTrainModule, ModelSource, rank_batches
+from open_rl import Episode, GRPOTrainModule, ModelSource, rank_batches
 from open_rl.config import OptimConfig
 from open_rl.model.weights import hf_weights
 from open_rl.sizing import TrainerSizing
@@ -45,6 +45,21 @@ def copy_weights(module, model):
 def setting(tiny_model):
     model = reference.load(tiny_model())
     return tiny_model(), model, *reference.random_episodes(model, seed=0)
+
+
+@pytest.mark.parametrize("pack_length", [130, 1024])
+def test_the_forks_of_an_episode_are_one_sample(pack_length, setting):
+    folder, model, episodes, advantages = setting
+    for episode in episodes[::2]:
+        for cut in (3, len(episode.token_ids) - 1):
+            fork = Episode(
+                [*episode.token_ids[:cut], 9, 9], [4, 5, 6][: cut % 3 + 1], [-4] * (cut % 3 + 1)
+            )
+            episode.forks.append(fork)
+    module = build(folder, objective="grpo")
+    run(module, episodes, advantages, pack_length)
+    reference.loss(model, episodes, advantages, module.config.objective).backward()
+    reference.assert_same_gradients(reference.gradients_of(module.policy), model)
 
 
 @pytest.mark.parametrize(

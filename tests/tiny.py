@@ -128,6 +128,14 @@ def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def undocumented(names):
+    """Those metrics, or fields of a saved rollout, that the manual does not list."""
+    listed = re.findall(r"`([^`]+)`", (Path(__file__).parents[1] / "docs" / "runs.md").read_text())
+    listed += [f"eval/<set>/{name}" for name in listed if name.startswith(("episode/", "dataset/"))]
+    patterns = [re.sub(r"<\w+>", "[^/]+", re.escape(name)) for name in listed]
+    return [name for name in names if not any(re.fullmatch(p, name) for p in patterns)]
+
+
 DIGITS_REWARD = """
 def digits(completions, **kwargs):
     texts = [completion[0]["content"] for completion in completions]
