@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 import tiny
-from open_rl import MetricsFileCallback, ParityCallback
+from open_rl import MetricsFileCallback, ParityCallback, load_config, make_plan
 from open_rl.episode import Episode, Group, Score, Task
 from open_rl.errors import ParityError, RunDirError
 from open_rl.rollout.metrics import eval_metrics
@@ -111,6 +113,20 @@ def test_which_runs_a_folder_takes(tmp_path):
     run.format.write_text(json.dumps({"version": 99}))
     with pytest.raises(RunDirError, match="format 99"):
         run.require_fit_for(tiny.config())
+
+
+def test_a_folder_from_the_first_release_takes_its_config_and_prompts(
+    tiny_model, tmp_path, monkeypatch
+):
+    """format1/ is what 0.1.0 wrote for this config, less the large files."""
+    monkeypatch.chdir(tmp_path)
+    Path("model").symlink_to(tiny_model())
+    run = RunDir(shutil.copytree(Path(__file__).with_name("format1"), "run"))
+    (run.checkpoints / "step2").mkdir(parents=True)
+    (run.checkpoints / "step2" / ".metadata.json").touch()
+    config = load_config(tiny.write_run(Path(), "model"))
+    run.require_fit_for(config)
+    run.require_same_prompts(make_plan(config).prompts_digest)
 
 
 def test_text_cannot_drive_the_terminal():

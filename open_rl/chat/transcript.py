@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from open_rl.chat.codec import Codec
+from open_rl.chat.codec import SIGIL, Codec
 from open_rl.chat.template import MARK, Chat
 from open_rl.episode import Conversation, Message
 from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
@@ -15,10 +15,9 @@ from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
 # The template sees a stand-in for each sampled turn, and so shows what it would keep of it.
 _STAND_IN = "SampledIds"
 _WITH_REASONING = f"{OPEN}\n{_STAND_IN}\n{CLOSE}\n\n{_STAND_IN}"
+_MARKED = f"{_STAND_IN}{SIGIL}mark"
 _SLOT = re.compile(
-    rf"(?P<reasoning>(?:{OPEN}\s*)?{_STAND_IN}\w+?mark\d+rXv.*?)?"
-    rf"{_STAND_IN}\w+?mark(?P<index>\d+)cXv",
-    re.DOTALL,
+    rf"(?P<reasoning>(?:{OPEN}\s*)?{_MARKED}\d+rXv.*?)?{_MARKED}(?P<index>\d+)cXv", re.DOTALL
 )
 
 

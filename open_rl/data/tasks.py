@@ -41,7 +41,7 @@ class TaskReader:
         self._bos = tokenizer.bos_token_id if adds_bos else None
 
     def read(self, source: DataSource, default_split: str) -> Iterator[Task]:
-        remaining, empty = read_rows(source, default_split), True
+        remaining, empty, label = read_rows(source, default_split), True, source.label
         while chunk := list(islice(remaining, _ROWS_PER_TOKENISER_CALL)):
             empty, tasks, layouts = False, [], []
             for origin, row in chunk:
@@ -52,7 +52,7 @@ class TaskReader:
                 except DataError as error:
                     self.problems.append(f"{origin}: {error}")
                     continue
-                dataset = source.name or "+".join(rows.dataset_names(columns)) or source.label
+                dataset = source.name or "+".join(rows.dataset_names(columns)) or label
                 tasks.append(Task(origin, prompt, columns, _NO_IDS, dataset=dataset))
                 layouts.append(layout)
             self._tokenise(tasks, layouts)

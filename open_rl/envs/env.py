@@ -42,7 +42,7 @@ class Env:
         return Feedback()
 
     def final_reward(self) -> Any:
-        """Added once the episode is over, also if a limit ended it. None abstains."""
+        """Added once the episode is over, also if a limit ended it. None voids the sum."""
         return 0.0
 
     def close(self) -> Any:
