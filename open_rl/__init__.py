@@ -14,6 +14,7 @@ _HOMES = {
     "EvalCallback": "train.callbacks.evaluation",
     "Feedback": "envs.env",
     "GRPOTrainModule": "train.module",
+    "LimitReached": "envs.env",
     "MetricsFileCallback": "train.callbacks.metrics_file",
     "ModelSource": "model.source",
     "OpenRLError": "errors",

@@ -73,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("file", metavar="FILE", help="a data file or a Hub dataset")
         command.add_argument("--json", action="store_true", help="print an object for each row")
         command.add_argument("--limit", metavar="N", type=int, help="read only the first rows")
+        command.add_argument("--subset", metavar="NAME", help="of a Hub dataset")
+        command.add_argument("--split", metavar="NAME", help="of a Hub dataset (default: train)")
     mask.add_argument("--model", metavar="M", required=True, help="only its tokenizer is read")
     mask.add_argument("--template", metavar="FILE", help="a chat template in place of the model's")
     mask.add_argument(
@@ -167,18 +169,19 @@ def _source(args: argparse.Namespace) -> "DataSource":
     from open_rl.config import DataSource
     from open_rl.config_file import validate
 
-    return validate(DataSource, {"path": args.file, "limit": args.limit}, "the arguments")
+    given = {key: getattr(args, key) for key in ("limit", "subset", "split")}
+    return validate(DataSource, {"path": args.file, **given}, "the arguments")
 
 
 def _mask(args: argparse.Namespace) -> None:
     """show which tokens of each conversation are trained"""
     from open_rl.config import ChatConfig
-    from open_rl.config_file import parse_yaml, validate
+    from open_rl.config_file import parse_option, validate
     from open_rl.mask_view import show_masks
     from open_rl.model.source import open_chat
 
     pairs = (option.partition("=") for option in args.option)
-    options = {key: parse_yaml(value, key) for key, _, value in pairs}
+    options = {key: parse_option(value) for key, _, value in pairs}
     config = validate(ChatConfig, {"template": args.template, "options": options}, "the arguments")
     show_masks(_source(args), open_chat(args.model, config), as_json=args.json)
 

@@ -24,9 +24,14 @@ Precision = Literal["float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 _SECRET_KEY = re.compile(
-    r"(api_?key|password|secret_key|authorization|(access|api|auth|hf)_token)$", re.IGNORECASE
+    r"(^token|api.?key|secret(.key)?|password|authorization|(access|api|auth|bearer|hf).token"
+    r"|(access|anthropic|openai|private).key)$",
+    re.IGNORECASE,
 )
-_SECRET_URL = re.compile(r"\w+://[^/\s]*@")
+_SECRET_TEXT = re.compile(
+    r"\w+://([^/\s]*@|\S*[?&]\w*(key|token)=)|(sk-|hf_|Bearer )[\w-]{16}", re.IGNORECASE
+)
+_SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,2}")
 
 
 def _as_list(value: Any) -> Any:
@@ -39,16 +44,18 @@ def _require_unique(names: list[str], fix: str) -> None:
             raise ValueError(f"two entries are called {name!r}; {fix}")
 
 
-def _refuse_secrets(options: dict[str, Any]) -> dict[str, Any]:
-    for key, value in options.items():
-        if _SECRET_KEY.search(key) or (isinstance(value, str) and _SECRET_URL.match(value)):
-            raise ValueError(f"{key} would be saved with the run; keep secrets in the environment")
-        if isinstance(value, dict):
-            _refuse_secrets(value)
-    return options
+def _read_options(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _read_options(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_read_options(item, key) for item in value]
+    if isinstance(value, str) and (_SECRET_KEY.search(key) or _SECRET_TEXT.match(value)):
+        raise ValueError(f"{key} would be saved with the run; keep secrets in the environment")
+    # YAML takes 1e-3 for text, and an option has no type to say otherwise.
+    return float(value) if isinstance(value, str) and _SCIENTIFIC.fullmatch(value) else value
 
 
-Options = Annotated[dict[str, JsonValue], AfterValidator(_refuse_secrets)]
+Options = Annotated[dict[str, JsonValue], AfterValidator(_read_options)]
 
 
 class Section(BaseModel):
@@ -63,7 +70,7 @@ class Named(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+        return {"name": value} if isinstance(value, str | None) else value
 
 
 class DataSource(Section):

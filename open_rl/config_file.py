@@ -1,5 +1,6 @@
 """Reads a YAML config and `key=value` overrides, and says what is wrong with them."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -49,9 +50,20 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         if not (key and equals):
             raise ConfigError(f"{override!r}: an override is key=value, such as optim.lr=1e-6")
         # Other values stay text until the key's type is known, so `run_dir=007` is not 7.
-        as_yaml = value.startswith(("[", "{")) or value == "null" or ".options." in key
-        settings = _with(settings, key.split("."), parse_yaml(value, key) if as_yaml else value)
+        if ".options." in key:
+            value = parse_option(value)
+        elif value.startswith(("[", "{")) or value == "null":
+            value = parse_yaml(value, key)
+        settings = _with(settings, key.split("."), value)
     return validate(Config, settings, str(path))
+
+
+def parse_option(text: str) -> Any:
+    """An option has no type, so it is JSON if it can be, and else text: a pattern stays whole."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def validate(section: type[S], settings: Any, origin: str) -> S:
@@ -116,7 +128,8 @@ def _explain(root: type[Section], problem: Any) -> str:
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     expected = "Expected `key: value` pairs" if problem["type"] == "model_type" else problem["msg"]
     given = problem["input"]
-    return f"{key}: {expected}" + ("" if isinstance(given, dict | list) else f", not {given!r}")
+    unsaid = isinstance(given, dict | list) or "options" in problem["loc"]  # It may be a secret.
+    return f"{key}: {expected}" + ("" if unsaid else f", not {given!r}")
 
 
 def _suggest(root: type[Section], section: str, name: str) -> str:

@@ -19,7 +19,7 @@ from open_rl.episode import Task
 from open_rl.errors import ConfigError, DataError, listing
 from open_rl.model.source import ModelSource
 from open_rl.rehearsal import rehearse
-from open_rl.rewards.routing import AUTO, Reward, resolve_rewards, unjudgeable
+from open_rl.rewards.routing import AUTO, Reward, idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
 from open_rl.terminal import with_progress
 
@@ -141,6 +141,8 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         configs = config.reward or ([] if has_env else [RewardConfig(name=AUTO)])
         rewards = resolve_rewards(configs, tasks)
         reader.problems += unjudgeable(configs, rewards, tasks, has_env)
+        if training and not reader.problems:
+            reader.problems += idle(rewards, tasks)
     if reader.problems:
         raise DataError(f"bad rows in the data:{listing(reader.problems)}")
     plan = Plan(config, model, train, list(map(len, sources)), evals, rewards, skipped)

@@ -30,7 +30,8 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     if answers := reference_answers(first.columns):
         yield f"its answer: {' or '.join(map(repr, answers)):.200}"
     terms = [f"env {config.env.name}"] if config.env.name else []
-    for reward in (reward.config for reward in plan.rewards):
-        rows = f" (on {', '.join(reward.datasets)})" if reward.datasets else ""
-        terms.append(f"{reward.weight:g} x {reward.name}{rows}")
+    for reward in plan.rewards:
+        count = sum(reward.applies_to(task.columns) for task in plan.train)
+        rows = f" (on {count:,} prompts)" if count < len(plan.train) else ""
+        terms.append(f"{reward.config.weight:g} x {reward.config.name}{rows}")
     yield f"reward: {' + '.join(terms)}"

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import itertools
 import os
+import pickle
 import sys
 import threading
 import traceback
@@ -102,9 +103,13 @@ def _serve(target: str, connection: Connection) -> None:
         if inspect.iscoroutine(message[1]):
             running = asyncio.run_coroutine_threadsafe(message[1], loop)
             running.add_done_callback(lambda done: answer(call, done.result))
-        else:
-            with sending:
-                connection.send(message)
+            return
+        try:
+            payload = pickle.dumps(message)
+        except Exception as error:  # Unanswered, its caller would wait for ever.
+            payload = pickle.dumps((call, None, RuntimeError(f"in {target}: {error}")))
+        with sending:
+            connection.send_bytes(payload)
 
     def invoke(method: str, args: tuple[Any, ...]) -> Any:
         nonlocal instance

@@ -99,6 +99,9 @@ def test_a_bad_setting_is_named(load, override, message):
     [
         ("actor.vllm_args=[--hf-token=hf_secret]", "--hf-token"),
         ("reward.options.api_key=hf_secret", "api_key would be saved"),
+        ("env.options={servers: [{X-API-Key: hf_secret}]}", "X-API-Key would be saved"),
+        ("env.options.url=https://host/v1?api_key=hf_secret", "url would be saved"),
+        ("env.options=token:hf_secret", "env.options"),
         ("env.options={server: {url: 'http://me:hf_secret@host'}}", "url would be saved"),
     ],
 )
@@ -108,7 +111,11 @@ def test_a_refused_secret_is_not_repeated(load, override, message):
     assert "hf_secret" not in str(error.value)
 
 
-def test_options_are_read_as_yaml(load):
+def test_an_option_is_json_or_text(load):
+    options = (
+        load("reward.options={tol: 1e-3}", "reward.options.pattern=[A-D] #1").reward[0].options
+    )
+    assert options == {"tol": 0.001, "pattern": "[A-D] #1"}
     config = load("chat.options.enable_thinking=false", "env=a.py:B", "env.options.size=3")
     assert (config.chat.options, config.env.options) == ({"enable_thinking": False}, {"size": 3})
     assert config.env.name == "a.py:B"

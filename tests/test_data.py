@@ -88,6 +88,11 @@ def test_parquet_gzip_and_dataset_repositories(tmp_path):
             [],
         ),
         ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "q"}]}]}, USER, []),
+        (
+            {"problem": "q", "solution": "\\boxed{2}\n#### Check\n1"},
+            USER,
+            ["\\boxed{2}\n#### Check\n1"],
+        ),
         ({"prompt": "q", "answer": 5.0}, "q", ["5"]),
         ({"question": "q", "answer": "9 + 9 = <<9+9=18>>18\n#### 18"}, USER, ["18"]),
         ({"problem": "q", "solution": "long", "answer": "\\frac12"}, USER, ["\\frac12"]),

@@ -10,7 +10,7 @@ import pytest
 import scripted
 from open_rl.envs.tools import tool_schema
 from open_rl.episode import Group
-from open_rl.errors import EnvError
+from open_rl.errors import DataError, EnvError
 from open_rl.rollout.metrics import eval_metrics
 from test_adapters import openenv_server
 from tiny import bytewise_tokenizer
@@ -31,6 +31,10 @@ def act(how: str) -> str:
     print("noise")
     if how == "raise": raise KeyError("no such thing")
     if how == "exit": sys.exit(3)
+    if how == "odd":
+        import collections, dataclasses, numpy as np
+        box = dataclasses.make_dataclass("Box", ["reward"])(np.float32(1))
+        return [collections.Counter(np.array([1, 1])), {(0, 1): np.True_}, box]
     if how == "crash": os._exit(1)
     if how == "outage": raise open_rl.EnvError("the index is down")
     if how == "sleep": time.sleep(999)
@@ -90,6 +94,9 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(plan):
     calls = {
         call("add", a="2"): "3",
         call("lookup", key=5): '{"key": "5"}',
+        call("lookup", key="</think>"): '{"key": "</think>"}',
+        call("act", how="odd"): '[{"1": 2}, {"0,1": true}, {"reward": 1.0}]',
+        call("add", a=json.loads("[" * 99 + "]" * 99)): "Error: the tool call is malformed",
         call("add", a="two"): "Error: ValueError: a: Input should be a valid integer",
         call("add", a=1, c=1): "Error: ValueError: c: Unexpected keyword argument",
         call("subtract"): "Error: there is no tool 'subtract'; use add or lookup or act",
@@ -246,6 +253,11 @@ def test_an_env_with_tools_of_its_own_and_a_final_reward(plan, tmp_path):
         ("def f(x): ...", {"tools": "MINE:f"}, r"f\(x\): each parameter needs a name and a type"),
         ("class A: ...\ndef f(x: A): ...", {"tools": "MINE:f"}, "a type that JSON cannot hold"),
         ("def f(): ...", {"tools": ["MINE:f"] * 2}, "same name"),
+        (
+            example("class Guess") + "    def final_reward(s): s.secret",
+            {"env": "MINE:Guess"},
+            "KeyError",
+        ),
         ("class E: ...", {"env": "MINE:E"}, "must be a subclass"),
         (STATEFUL, {"env": "MINE:Shop"}, "rows.jsonl, line 1 failed.*'price'"),
         (
@@ -259,17 +271,19 @@ def test_an_env_with_tools_of_its_own_and_a_final_reward(plan, tmp_path):
             "max_prompt_tokens",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_tool_or_env_is_an_error_before_training(source, settings, message, plan):
     with pytest.raises(EnvError, match=message):
         plan(source, **settings)
 
 
-@pytest.mark.parametrize("sync", [False, True])
-def test_the_agent_loop_in_the_manual_trains_its_masked_ids(sync, plan):
+@pytest.mark.parametrize("form", ["async", "sync", "wrapped"])
+def test_the_agent_loop_in_the_manual_trains_its_masked_ids(form, plan):
     source = example("def agent")
-    source = source.replace("async ", "").replace("await ", "") if sync else source
+    source = source.replace("async ", "").replace("await ", "") if form == "sync" else source
+    if form == "wrapped":
+        source += "import functools\nagent = functools.wraps(agent)(lambda f=agent, **k: f(**k))"
     loop = plan(source, env="MINE:agent", rollout={"max_tokens": 40})
     (whole, turns), (cut, _) = scripted.play(loop, ["5", "4"], ["5" * 38])
     decode = loop.model.tokenizer.decode
@@ -314,6 +328,45 @@ def test_an_agent_loop_cannot_train_a_token_that_was_not_sampled_there(plan):
     ]
     for episode, cause in zip(played[2:], causes, strict=True):
         assert episode.score.reward is None and re.search(cause, episode.score.error)
+
+
+UNRULY = """
+import collections, sys, open_rl
+class Info: ...
+def agent(prompt_ids, sample, row):
+    sample(prompt_ids)
+    try:
+        while row["does"] in ("run on", "catch"): sample(prompt_ids)
+    except open_rl.LimitReached:
+        if row["does"] == "run on": raise
+        return {"reward": -1}
+    if row["does"] == "exit": sys.exit(1)
+    odd = [Info(), collections.defaultdict(lambda: 0)]
+    return {"reward": "n/a" if row["does"] == "text" else 1, "odd": odd}
+"""
+
+
+def test_a_loop_that_meets_a_limit_is_scored_and_one_that_fails_harms_no_other(plan):
+    rows = [{"question": "q", "does": does} for does in ("", "run on", "catch", "exit", "text")]
+    unruly = plan(UNRULY, rows, env="MINE:agent", reward=[], rollout={"max_turns": 2})
+    played = episodes(unruly, *[["a", "b"]] * 5)
+    assert [e.score.reward for e in played] == [1, 0, -1, None, None]
+    assert [e.limit for e in played[:3]] == [None, "turns", "turns"]
+    assert "sys.exit" in played[3].score.error and "TypeError" in played[4].score.error
+
+
+def test_a_host_that_fails_to_start_is_replaced(plan):
+    once = "mark = Path(__file__).with_name('mark')\nif mark.exists(): mark.unlink(); 1 / 0\n"
+    source = TOOLS.replace("os._exit(1)", "mark.touch(); os._exit(1)") + once
+    flaky = plan(source, tools=LISTED, env={"max_episodes": 1})
+    played = episodes(flaky, [call("act", how="crash")], ["4"], ["4"])
+    assert [episode.score.reward for episode in played] == [None, None, 1]
+
+
+def test_a_row_cannot_offer_a_tool_that_nothing_implements(plan):
+    rows = [{"question": "q", "answer": 4, "tools": [{"name": "calculater"}]}]
+    with pytest.raises(DataError, match=r"line 1: its tool calculater .* did you mean calculator"):
+        plan(rows=rows, tools="calculator")
 
 
 @pytest.mark.slow

@@ -211,6 +211,37 @@ def test_reasoning_is_trained_from_either_field_and_forks_where_history_drops_it
     assert (pack.input_ids == chat.tokenizer.encode(" long")[0]).sum() == 49
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen25", "distill_qwen"])
+@pytest.mark.parametrize("text", ["Sure. <think>x</think> y", "<think>\n\n</think>\n\nok"])
+def test_content_with_tags_is_trained_as_written(family, text, chats):
+    ((context, turn),) = turns_of(chats[family], [user("U"), assistant(text)])
+    assert text in context[-8:] + turn
+
+
+@pytest.mark.parametrize("switch", ["/no_think", "Be brief. /think"])
+def test_a_template_reacts_to_a_system_prompt_as_it_does_in_transformers(switch, real_tokenizers):
+    tokenizer = tiny.bytewise_tokenizer((real_tokenizers / "templates/smollm3.jinja").read_text())
+    chat, messages = Chat(tokenizer), [system(switch), user("U")]
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert chat.prompt(conversation_of(messages, {}, []))[0] == expected
+    assert turns_of(chat, [*messages, assistant("A")])[0][0] == expected
+
+
+def test_calls_and_results_in_other_forms_are_kept_or_refused(chats):
+    calls = [{"name": "find", key: {"q": key}} for key in ("args", "input")]
+    results = [tool([]), tool([{"type": "post", "text": "a"}])]
+    turns = turns_of(chats["qwen25"], [user("U"), assistant(None, tool_calls=calls), *results, SAY])
+    for text in ('{"q": "args"}', '{"q": "input"}', "\n[]\n", '"type": "post"'):
+        assert text in turns[1][0]
+    for messages in (
+        [user("U"), assistant(None, function_calls="f(x=1)")],
+        [system("S", functions="[f]"), user("U"), SAY],
+        [user("U", tool_calls=["f"]), SAY],
+    ):
+        with pytest.raises(DataError, match=r"message \d"):
+            turns_of(chats["qwen25"], messages)
+
+
 def test_template_options_come_from_the_config_or_the_row(chats):
     messages, off = [user("U"), assistant("A")], {"enable_thinking": False}
     ((context, text),) = turns = turns_of(Chat(chats["qwen3"].tokenizer, off), messages)

@@ -4,6 +4,7 @@ import gzip
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import tiny
@@ -17,8 +18,10 @@ TESTS = ["assert add(1, 2) == 3"]
 
 @pytest.fixture
 def score(tmp_path, capfd):
-    def score(rows, *options, status=0):
+    def score(rows, *options, status=0, as_csv=False):
         file = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+        if as_csv:
+            pd.DataFrame(rows).to_csv(file := str(tmp_path / "rows.csv"), index=False)
         assert main(["score", file, "--json", *options]) == status
         out, error = capfd.readouterr()
         lines = [json.loads(line) for line in out.splitlines()]
@@ -39,7 +42,9 @@ def test_a_rows_dataset_picks_its_verifier(score):
         {"dataset": "choice", "answer": "B", "completion": [{"role": "assistant", "content": "B"}]},
         {"dataset": ["math", "exact"], "ground_truth": ["3", "It is 3"], "completion": "It is 3"},
     ]
-    assert score(rows)[0] == [1, 0, 1, 1, 1, 0, 1, 2]
+    rewards = [1, 0, 1, 1, 1, 0, 1, 2]
+    assert score(rows)[0] == score(rows, as_csv=True)[0] == rewards
+    assert score(rows[:2], "--reward", "auto", "--reward", "math")[0] == [1, 0]
 
 
 def test_wrong_answers_timeouts_and_failures_are_counted_apart(score):
@@ -85,6 +90,7 @@ def test_every_humaneval_solution_passes_and_no_empty_body(score):
     rows = list(map(json.loads, gzip.decompress(file.read_bytes()).splitlines()))
     both = [row | {"completion": text} for row in rows for text in (row["canonical_solution"], "")]
     assert score(both, "--reward", "code")[0] == [1, 0] * 164
+    assert score(both, "--reward", "code", as_csv=True)[0] == [1, 0] * 164
 
 
 @pytest.mark.parametrize(
@@ -93,6 +99,7 @@ def test_every_humaneval_solution_passes_and_no_empty_body(score):
         ([], DataError, "line 2: no verifier is known for its dataset, poetry"),
         ({"name": "math", "datasets": "gsm8k"}, DataError, "line 2: no reward lists its dataset"),
         (["math", "code"], DataError, "line 1: "),
+        (["math", {"name": "format", "datasets": "poety"}], DataError, "did you mean poetry"),
         (["auto", "format"], DataError, "poetry"),
         ({"name": "format", "options": {"patern": "a"}}, ConfigError, "did you mean pattern"),
         ("judge", ConfigError, "url: this key is required"),

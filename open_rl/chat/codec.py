@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from open_rl.errors import DataError
 
+MAX_NESTING = 64
 # Begins all that we put in a text to find later. ASCII survives `tojson` and `string`.
 SIGIL = "qz7K"
 # Put inside a control token's spelling, it hides that from the tokenizer, which then drops it.
@@ -71,6 +72,16 @@ class Codec:
         for token in spec["added_tokens"]:
             token["normalized"] = False
         return Tokenizer.from_str(json.dumps(spec))
+
+
+def require_shallow(value: Any, where: str) -> Any:
+    """Escapers, templates and pickle all recurse."""
+    level = [value]
+    for _ in range(MAX_NESTING):
+        nests = (v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list))
+        if not (level := [item for nest in nests for item in nest]):
+            return value
+    raise DataError(f"{where} is nested deeper than {MAX_NESTING} levels")
 
 
 def require_unicode(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from open_rl.episode import Message
 from open_rl.errors import DataError
+from open_rl.reasoning import unclosed_reasoning
 
 Render = Callable[[list[Message], list[dict[str, Any]] | None, bool], str]
 
@@ -38,6 +39,8 @@ class Dialect:
     content_as_parts: bool = False
     # None where reasoning goes in the content.
     reasoning_field: str | None = None
+    # The `<think>` with which its prompt ends, if any.
+    opens_reasoning: str = ""
     writes_calls: bool = False
     arguments_as_text: bool = False
     content_beside_calls: str | None = ""
@@ -65,7 +68,11 @@ class Dialect:
             if "ProbeThought" in shown(dialect, [QUESTION, turn | {field: "ProbeThought"}]):
                 dialect = replace(dialect, reasoning_field=field)
                 break
-        return replace(dialect, shows_tools="ProbeDescription" in shown(dialect, [QUESTION], TOOLS))
+        return replace(
+            dialect,
+            opens_reasoning=unclosed_reasoning(shown(dialect, [QUESTION])),
+            shows_tools="ProbeDescription" in shown(dialect, [QUESTION], TOOLS),
+        )
 
     def _ways_to_call(self) -> Iterator[Self]:
         for ids, as_text, content in product((False, True), (False, True), ("", None)):

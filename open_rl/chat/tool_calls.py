@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from open_rl.chat.codec import require_shallow
 from open_rl.chat.dialect import CALL, FUNCTION, QUESTION
 from open_rl.chat.template import Chat
 from open_rl.episode import Conversation
-from open_rl.errors import ModelError
+from open_rl.errors import DataError, ModelError
 from open_rl.reasoning import after_reasoning
 
-_MALFORMED = (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError)
+_MALFORMED = (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError, DataError)
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 
 
@@ -50,7 +51,7 @@ def _call(name: Any, arguments: Any) -> Call:
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("it needs a name, and an object as its arguments")
-    return Call(name, arguments)
+    return Call(name, require_shallow(arguments, "an argument"))
 
 
 def _read_json(text: str) -> list[Call]:
@@ -90,7 +91,10 @@ _SYNTAXES = (
     _Syntax(r"<tool_call>(.*?)(?:</tool_call>|\Z)", _read_json),  # Qwen, SmolLM3
     _Syntax(r"<function_calls>(.*?)(?:</function_calls>|\Z)", _read_python),  # OLMo 3
     _Syntax(r"<.tool▁calls▁begin.>(.*?)(?:<.tool▁calls▁end.>|\Z)", _read_fenced),  # R1
-    _Syntax(r'\A\s*(?:<\|python_tag\|>)?(\{\s*"(?:name|type)"\s*:.*)', _read_json),  # Llama 3
+    _Syntax(  # Llama 3, whose call differs from an answer in JSON only by its keys.
+        r'\A\s*(?:<\|python_tag\|>)?(?=.*"(?:parameters|arguments)")(\{\s*"(?:name|type)"\s*:.*)',
+        _read_json,
+    ),
 )
 
 

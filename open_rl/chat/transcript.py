@@ -2,15 +2,16 @@
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from open_rl.chat.codec import SIGIL, Codec
-from open_rl.chat.template import MARK, Chat
+from open_rl.chat.marks import MARK
+from open_rl.chat.template import Chat
 from open_rl.episode import Conversation, Message
-from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
+from open_rl.reasoning import CLOSE, OPEN, is_open, split_reasoning
 
 # The template sees a stand-in for each sampled turn, and so shows what it would keep of it.
 _STAND_IN = "SampledIds"
@@ -21,9 +22,8 @@ _SLOT = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class _Turn:
-    # What its prompt had already written of it: an opened reasoning block, or a beginning.
+class _Turn(NamedTuple):
+    # What its prompt had already written of it.
     lead: str
     ids: np.ndarray
 
@@ -32,40 +32,37 @@ class Transcript:
     def __init__(self, chat: Chat, conversation: Conversation) -> None:
         self._chat = chat
         self._conversation = conversation.with_messages(list(conversation.messages))
-        self._turns: dict[int, _Turn] = {}
+        # By place in the conversation: each turn whole, and without its reasoning.
+        self._turns: dict[int, tuple[_Turn, _Turn]] = {}
         self._lead = ""
 
     @property
     def opens_reasoning(self) -> bool:
         """Whether the turn that follows the latest `context()` begins inside a reasoning block."""
-        return self._lead.rfind(OPEN) > self._lead.rfind(CLOSE)
+        return is_open(self._lead)
 
     def context(self) -> np.ndarray:
         """The ids from which the next turn is sampled: the template's text around sampled ids."""
-        messages = self._conversation.messages
-        if not self._turns:
-            text = self._chat.prompt_text(self._conversation)
-            self._lead = unclosed_reasoning(text)
-            if messages[-1]["role"] == "assistant":
-                header = self._chat.prompt_text(self._conversation.with_messages(messages[:-1]))
-                self._lead = text[len(header) - len(unclosed_reasoning(header)) :]
-            return _encode(self._chat.codec, text, first=True)
-        text, pieces, done = self._chat.marked_prompt(self._conversation), [], 0
+        text, self._lead = self._chat.prompt(self._conversation, marked=self._turns)
+        pieces, done = [], 0
         for slot in _SLOT.finditer(text):
-            if turn := self._turns.get(int(slot["index"])):
-                turn = turn if slot["reasoning"] else self._without_reasoning(turn)
-                pieces += [self._piece(text[done : slot.start()] + turn.lead, done), turn.ids]
-                done = slot.end()
-        self._lead = unclosed_reasoning(text)
+            turn = self._turns[int(slot["index"])][not slot["reasoning"]]
+            pieces += [self._piece(text[done : slot.start()] + turn.lead, done), turn.ids]
+            done = slot.end()
         return np.concatenate([*pieces, self._piece(text[done:], done)])
 
     def add_turn(self, ids: np.ndarray) -> None:
         """`ids` are without their stop token, since the template writes the end of a turn."""
-        messages = self._conversation.messages
-        if not self._turns and messages[-1]["role"] == "assistant":
-            messages.pop()
-        reasoned = CLOSE in self._lead + self._chat.decode(ids)
-        self._turns[len(messages)] = _Turn(self._lead, ids)
+        messages, whole = self._conversation.messages, _Turn(self._lead, ids)
+        if messages[-1]["role"] == "assistant" and len(messages) - 1 not in self._turns:
+            messages.pop()  # It only began this turn, and lives on in the lead.
+        reasoning, answer = split_reasoning(self._lead + self._chat.decode(ids))
+        reasoned = reasoning.endswith(CLOSE)
+        if CLOSE in self._lead or not reasoned:
+            short = _Turn(self._lead[len(reasoning) :].lstrip(), ids) if reasoned else whole
+        else:
+            short = _Turn("", self._ending(ids, len(answer.lstrip())))
+        self._turns[len(messages)] = whole, short
         messages.append(
             {"role": "assistant", "content": _WITH_REASONING if reasoned else _STAND_IN}
         )
@@ -76,16 +73,12 @@ class Transcript:
     def _piece(self, text: str, position: int) -> np.ndarray:
         return _encode(self._chat.codec, MARK.sub("", text), first=not position)
 
-    def _without_reasoning(self, turn: _Turn) -> _Turn:
-        _, closed, answer = self._chat.decode(turn.ids).rpartition(CLOSE)
-        if not closed:
-            return _Turn(turn.lead.rpartition(CLOSE)[2].lstrip(), turn.ids)
-        kept = bisect_left(
-            range(len(turn.ids)),
-            len(answer.lstrip()),
-            key=lambda count: len(self._chat.decode(turn.ids[len(turn.ids) - count :])),
+    def _ending(self, ids: np.ndarray, characters: int) -> np.ndarray:
+        """The fewest last ids that spell so many characters."""
+        count = bisect_left(
+            range(len(ids)), characters, key=lambda n: len(self._chat.decode(ids[len(ids) - n :]))
         )
-        return _Turn("", turn.ids[len(turn.ids) - kept :])
+        return ids[len(ids) - count :]
 
 
 @lru_cache(maxsize=4096)

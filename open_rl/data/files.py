@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from open_rl.config import DataSource
+from open_rl.data.cells import ListCell
 from open_rl.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS
 from open_rl.errors import DataError
 
@@ -109,8 +110,11 @@ def _read_csv(path: Path) -> Rows:
     """Cells stay text, so an answer of 007 or 1.50 is not changed."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with _open_text(path) as file:
-        header_line, delimiter, header = _find_header(path, file)
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        header_line, delimiter, header, padded = _find_header(path, file)
+        # Code begins with its indent, and a continuation with a space.
+        verbatim = [i for i, name in enumerate(header) if name.lower() == "completion"]
+        skip = padded or not verbatim
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=skip, strict=True)
         while True:
             origin = f"{path}, line {header_line + reader.line_num + 1}"
             try:
@@ -119,18 +123,23 @@ def _read_csv(path: Path) -> Rows:
                 raise DataError(f"{origin}: not valid CSV ({error}); check its quotes") from None
             if cells is None:
                 return
-            cells = [cell.strip() for cell in cells]
+            cells = [cell if i in verbatim else _tidy(cell) for i, cell in enumerate(cells)]
             if any(cells[len(header) :]):
                 problem = f"{len(cells)} cells under {len(header)} columns; quote {delimiter!r}"
                 yield origin, DataError(problem)
             elif delimiter == ";" and (number := _answer_with_comma(header, cells)):
                 problem = f"the comma in {number} may mark decimals or thousands; write 1234.5"
                 yield origin, DataError(problem)
-            elif any(cells) and cells != header:
+            elif any(map(str.strip, cells)) and cells != header:
                 yield (
                     origin,
                     {name: cell for name, cell in zip(header, cells, strict=False) if name},
                 )
+
+
+def _tidy(cell: str) -> str:
+    cell = cell.strip()
+    return ListCell(cell) if re.match(r"""\[\s*["']""", cell) else cell
 
 
 def _answer_with_comma(header: list[str], cells: list[str]) -> str | None:
@@ -139,8 +148,8 @@ def _answer_with_comma(header: list[str], cells: list[str]) -> str | None:
     return next((cell for cell in answers if re.fullmatch(r"-?\d[\d.\s]*,\d+", cell)), None)
 
 
-def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]]:
-    """The first line that names a prompt column, and the separator under which it does."""
+def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str], bool]:
+    """The first line that names a known column, its separator, and whether a space follows."""
     for number, line in enumerate(islice(file, _HEADER_SEARCH_LINES), 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -149,7 +158,7 @@ def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]]:
                 names = [name for name in header if name]
                 if len(set(names)) < len(names):
                     raise DataError(f"{path}, line {number}: two columns have the same name")
-                return number, delimiter, header
+                return number, delimiter, header, f"{delimiter} " in line
     raise DataError(f"{path}: found no header that names one of {', '.join(_HEADER_COLUMNS)}")
 
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from open_rl.config import DataConfig
+from open_rl.data.cells import ListCell, decoded, is_blank
 from open_rl.data.messages import parse_messages
 from open_rl.episode import Message, Prompt
 from open_rl.errors import DataError
@@ -37,7 +39,7 @@ def has_prompt(columns: Mapping[str, Any]) -> bool:
 
 def parse_prompt(columns: Mapping[str, Any], config: DataConfig) -> Prompt:
     """What the model is asked, in training with rewards."""
-    column, prompt = _parse_prompt_column(columns, config)
+    column, prompt = _parse_prompt_column(columns, config, PROMPT_COLUMNS)
     if not isinstance(prompt, str):
         # Datasets that also serve for SFT end in the reference reply, which would give it away.
         while column in _WHOLE_CONVERSATIONS and prompt and prompt[-1]["role"] == "assistant":
@@ -51,7 +53,9 @@ def parse_demonstration(
     columns: Mapping[str, Any], config: DataConfig
 ) -> list[Message] | tuple[str, str]:
     """A whole conversation, or a plain prompt and its continuation."""
-    column, prompt = _parse_prompt_column(columns, config)
+    if isinstance(system := columns.get("system"), str) and system.strip():
+        config = config.model_copy(update={"system_prompt": system})
+    column, prompt = _parse_prompt_column(columns, config, (*_WHOLE_CONVERSATIONS, *PROMPT_COLUMNS))
     if column in _WHOLE_CONVERSATIONS and not isinstance(prompt, str):
         return prompt
     if (name := _first_filled(columns, _REPLY_COLUMNS)) is None:
@@ -76,35 +80,41 @@ def reference_answers(columns: Mapping[str, Any]) -> list[str]:
     value = columns.get(_first_filled(columns, ANSWER_COLUMNS) or "")
     if value is None and isinstance(columns.get("reward_model"), dict):
         value = columns["reward_model"].get("ground_truth")
-    choices = value if isinstance(value, list) else [value]
-    texts = (_as_text(choice) for choice in choices if isinstance(choice, str | int | float))
-    return [answer for text in texts if (answer := text.rpartition("####")[2].strip())]
+    texts = (
+        _as_text(one) for one in _as_list(value) if isinstance(one, str | int | float | Decimal)
+    )
+    return [answer for text in texts if (answer := _final_line(text).strip())]
 
 
 def dataset_names(columns: Mapping[str, Any]) -> list[str]:
     """open-instruct's `dataset` is a name, or a list with a name for each `ground_truth`."""
-    value = columns.get("dataset")
-    names = value if isinstance(value, list) else [value]
-    return [str(name).strip() for name in names if not _is_blank(name)]
+    return [str(name).strip() for name in _as_list(columns.get("dataset")) if not is_blank(name)]
 
 
-def _as_text(value: str | float) -> str:
+def _as_list(value: Any) -> list[Any]:
+    value = decoded(value) if isinstance(value, ListCell) else value
+    return value if isinstance(value, list) else [value]
+
+
+def _final_line(solution: str) -> str:
+    """Where lines follow it and there is a box, #### is a Markdown heading."""
+    rest = solution.rpartition("####")[2]
+    return solution if "\\boxed" in solution and "\n" in rest.strip() else rest
+
+
+def _as_text(value: str | float | Decimal) -> str:
     # A table with one fraction in a column stores every answer as a float.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == [] or value != value  # Tables store a gap as NaN.
-
-
 def _first_filled(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if not _is_blank(columns.get(name))), None)
+    return next((name for name in names if not is_blank(columns.get(name))), None)
 
 
-def _parse_prompt_column(columns: Mapping[str, Any], config: DataConfig) -> tuple[str, Prompt]:
-    if (column := _first_filled(columns, PROMPT_COLUMNS)) is None:
+def _parse_prompt_column(
+    columns: Mapping[str, Any], config: DataConfig, names: tuple[str, ...]
+) -> tuple[str, Prompt]:
+    if (column := _first_filled(columns, names)) is None:
         raise DataError(
             f"no prompt: none of {', '.join(PROMPT_COLUMNS)} has a value "
             f"(the columns are {', '.join(columns)})"

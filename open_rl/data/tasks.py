@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from open_rl.chat.codec import require_unicode
-from open_rl.chat.masks import Layout, demonstration, lay_out
+from open_rl.chat.masks import demonstration, lay_out
 from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
 from open_rl.data import rows
 from open_rl.data.files import read_rows
-from open_rl.data.messages import conversation_of
-from open_rl.episode import Prompt, Task
-from open_rl.errors import DataError
-from open_rl.reasoning import unclosed_reasoning
+from open_rl.data.messages import conversation_of, tool_name
+from open_rl.episode import Task
+from open_rl.errors import DataError, nearest
+from open_rl.reasoning import is_open, unclosed_reasoning
 
 _ROWS_PER_TOKENISER_CALL = 1024
 _NO_IDS = np.empty(0, np.int32)
@@ -43,50 +43,58 @@ class TaskReader:
     def read(self, source: DataSource, default_split: str) -> Iterator[Task]:
         remaining, empty, label = read_rows(source, default_split), True, source.label
         while chunk := list(islice(remaining, _ROWS_PER_TOKENISER_CALL)):
-            empty, tasks, layouts = False, [], []
+            empty, tasks, texts = False, [], []
             for origin, row in chunk:
                 try:
                     columns = rows.parse_columns(row)
-                    parse = self._demonstration if self.supervised else self._prompt
-                    prompt, layout = parse(columns)
+                    dataset = source.name or "+".join(rows.dataset_names(columns)) or label
+                    task = Task(origin, "", columns, _NO_IDS, dataset=dataset)
+                    texts.append(self._demonstrate(task) if self.supervised else self._pose(task))
+                    tasks.append(task)
                 except DataError as error:
                     self.problems.append(f"{origin}: {error}")
-                    continue
-                dataset = source.name or "+".join(rows.dataset_names(columns)) or label
-                tasks.append(Task(origin, prompt, columns, _NO_IDS, dataset=dataset))
-                layouts.append(layout)
-            self._tokenise(tasks, layouts)
+            for task, ids in zip(tasks, self.chat.codec.encode(texts), strict=True):
+                self._set_prompt_ids(
+                    task, task.demonstration.prompt_ids if task.demonstration else ids
+                )
             yield from tasks
         if empty:
             self.problems.append(f"{source.path}: has no rows")
 
-    def _prompt(self, columns: dict[str, Any]) -> tuple[Prompt, list[Layout]]:
-        if self.prompt_is_optional and not rows.has_prompt(columns):
+    def _pose(self, task: Task) -> str:
+        """Gives the task its prompt, and returns that as text."""
+        if self.prompt_is_optional and not rows.has_prompt(task.columns):
             system = self.config.system_prompt
-            return [{"role": "system", "content": system}] if system else [], [[""]]
-        prompt = rows.parse_prompt(columns, self.config)
-        if isinstance(prompt, str):
-            return prompt, [[require_unicode(prompt)]]
-        return prompt, [[self.chat.prompt_text(conversation_of(prompt, columns, self.tools))]]
+            task.prompt = [{"role": "system", "content": system}] if system else []
+            return ""
+        task.prompt = rows.parse_prompt(task.columns, self.config)
+        if isinstance(task.prompt, str):
+            task.opens_reasoning = bool(unclosed_reasoning(task.prompt))
+            return require_unicode(task.prompt)
+        conversation = conversation_of(task.prompt, task.columns, self.tools)
+        if self.tools and conversation.tools is not self.tools and not self.prompt_is_optional:
+            known = list(map(tool_name, self.tools))
+            for name in sorted(set(map(tool_name, conversation.tools or ())) - set(known)):
+                raise DataError(f"its tool {name} is not among `tools`; {nearest(name, known)}")
+        text, lead = self.chat.prompt(conversation)
+        task.opens_reasoning = is_open(lead)
+        return text
 
-    def _demonstration(self, columns: dict[str, Any]) -> tuple[Prompt, list[Layout]]:
-        given = rows.parse_demonstration(columns, self.config)
+    def _demonstrate(self, task: Task) -> str:
+        """Gives the task its demonstration, which leaves no text to tokenise."""
+        given = rows.parse_demonstration(task.columns, self.config)
         if isinstance(given, tuple):
             (prompt, reply), eos = map(require_unicode, given), self.chat.tokenizer.eos_token or ""
-            return prompt, [[prompt, reply.removesuffix(eos) + eos]]
-        return given, lay_out(self.chat, conversation_of(given, columns, self.tools))
-
-    def _tokenise(self, tasks: list[Task], layouts: list[list[Layout]]) -> None:
-        if self.supervised:
-            episodes = [demonstration(self.chat, layout) for layout in layouts]
-            prompts = [episode.prompt_ids for episode in episodes]
+            task.prompt, layout = prompt, [[prompt, reply.removesuffix(eos) + eos]]
         else:
-            prompts = self.chat.codec.encode([layout[0][0] for layout in layouts])
-        for index, (task, ids) in enumerate(zip(tasks, prompts, strict=True)):
-            if isinstance(task.prompt, str) and self._bos is not None and ids[0] != self._bos:
-                ids = np.insert(ids, 0, self._bos)
-            task.prompt_ids = ids
-            task.opens_reasoning = bool(unclosed_reasoning(layouts[index][0][0]))
-            if self.supervised:
-                task.demonstration = episodes[index]
-                task.demonstration.prompt_ids = ids
+            conversation = conversation_of(given, task.columns, self.tools)
+            task.prompt, layout = given, lay_out(self.chat, conversation)
+        task.demonstration = demonstration(self.chat, layout)
+        return ""
+
+    def _set_prompt_ids(self, task: Task, ids: np.ndarray) -> None:
+        if isinstance(task.prompt, str) and self._bos is not None and ids[0] != self._bos:
+            ids = np.insert(ids, 0, self._bos)
+        task.prompt_ids = ids
+        if task.demonstration:
+            task.demonstration.prompt_ids = ids

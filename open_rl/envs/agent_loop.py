@@ -2,11 +2,14 @@
 
 import asyncio
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from open_rl.envs.session import Session
+from open_rl.envs.env import LimitReached
+from open_rl.envs.session import Session, as_json, finite
+from open_rl.errors import EnvError
 
 
 class Request(NamedTuple):
@@ -29,47 +32,63 @@ class LoopSession(Session):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self._function = function
+        self._function, self._loop = function, asyncio.get_running_loop()
         self._requests: asyncio.Queue[tuple[Request, asyncio.Future[Sampled]]] = asyncio.Queue()
         self._answers: list[asyncio.Future[Sampled]] = []
-        self._playing: asyncio.Task[Any] | None = None
 
-    async def open(self, arguments: dict[str, Any]) -> Any:
-        loop = asyncio.get_running_loop()
-
-        def blocking(*args: Any, **kwargs: Any) -> Sampled:
-            return asyncio.run_coroutine_threadsafe(self._sample(*args, **kwargs), loop).result()
-
-        sample = self._sample if inspect.iscoroutinefunction(self._function) else blocking
-        arguments = arguments | {"sample": sample}
-        named = inspect.signature(self._function).parameters
-        wanted = {name: value for name, value in arguments.items() if name in named}
-        self._playing = asyncio.create_task(self.call(partial(self._function, **wanted)))
+    async def open(self, arguments: dict[str, Any]) -> Request | dict[str, Any]:
+        self._playing = asyncio.create_task(self._play(arguments | {"sample": self._sample}))
         return await self._next()
 
-    async def resume(self, sampled: Sampled) -> Any:
-        if not self._answer.done():
-            self._answer.set_result(sampled)
+    async def resume(self, outcome: Sampled | LimitReached) -> Request | dict[str, Any]:
+        if isinstance(outcome, LimitReached) and not self._answer.done():
+            self._answer.set_exception(outcome)
+        elif isinstance(outcome, Sampled) and not self._answer.done():
+            self._answer.set_result(outcome)
         return await self._next()
 
-    async def close(self) -> float | None:
-        for answer in self._answers:  # Raises CancelledError in the loop, sync or async.
-            answer.cancel()
-        if self._playing:
+    async def close(self, failed: bool) -> float | None:
+        if self._answers and not self._playing.done():
+            for answer in self._answers:  # Raises CancelledError in the loop, sync or async.
+                answer.cancel()
             await asyncio.wait([self._playing], timeout=1)
-            self._playing.cancel()
+        self._playing.cancel()
         return 0.0
 
-    async def _sample(
-        self, token_ids: Sequence[int], max_tokens: int | None = None, stop_ids: Sequence[int] = ()
-    ) -> Sampled:
-        request = Request(list(map(int, token_ids)), max_tokens, tuple(map(int, stop_ids)))
-        self._answers.append(asyncio.get_running_loop().create_future())
-        self._requests.put_nowait((request, self._answers[-1]))
-        return await self._answers[-1]
+    async def _play(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        named = inspect.signature(self._function).parameters
+        wanted = {name: value for name, value in arguments.items() if name in named}
+        try:
+            result = await self.call(partial(self._function, **wanted)) or {}
+        except LimitReached:
+            return {}
+        except SystemExit as error:  # Let out of a task, it would end every episode here.
+            raise EnvError(f"the loop called sys.exit({error})") from None
+        if not isinstance(result, dict):
+            raise EnvError(f"the loop must return a dict or None, not {result!r:.80}")
+        reward = result.get("reward")
+        return as_json(result) | {"reward": None if reward is None else finite(reward)}
 
-    async def _next(self) -> Any:
-        assert self._playing
+    def _sample(
+        self, token_ids: Sequence[int], max_tokens: int | None = None, stop_ids: Sequence[int] = ()
+    ) -> Any:
+        """To be awaited in async code. In sync code, it blocks."""
+        if max_tokens is not None and (max_tokens := operator.index(max_tokens)) < 1:
+            raise ValueError(f"sample needs a max_tokens of 1 or more, not {max_tokens}")
+        request = Request(list(map(int, token_ids)), max_tokens, tuple(map(int, stop_ids)))
+        answer = asyncio.run_coroutine_threadsafe(self._ask(request), self._loop)
+        try:
+            return asyncio.wrap_future(answer, loop=asyncio.get_running_loop())
+        except RuntimeError:
+            pass
+        return answer.result()
+
+    async def _ask(self, request: Request) -> Sampled:
+        self._answers.append(answer := self._loop.create_future())
+        self._requests.put_nowait((request, answer))
+        return await answer
+
+    async def _next(self) -> Request | dict[str, Any]:
         asking = asyncio.create_task(self._requests.get())
         try:
             await asyncio.wait([asking, self._playing], return_when=asyncio.FIRST_COMPLETED)

@@ -25,6 +25,10 @@ class Tool:
     function: Callable[..., Any]
 
 
+class LimitReached(Exception):
+    """What an agent loop's `sample` raises. Its argument is the limit: tokens or turns."""
+
+
 class Env:
     """Each episode has its own instance, built from `env.options`. Any method may be async."""
 

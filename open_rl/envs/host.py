@@ -63,12 +63,12 @@ class EnvHost:
         self._running[episode] = asyncio.current_task()
         return await _guarded(getattr(self._sessions[episode], method)(*args))
 
-    async def close(self, episode: int) -> tuple[float | None, bool]:
+    async def close(self, episode: int, failed: bool) -> tuple[float | None, bool]:
         """The final reward, and whether a thread of the episode is still running."""
         if (running := self._running.pop(episode)) and running.cancel():
             await asyncio.wait([running])
         session = self._sessions.pop(episode)
-        return await _guarded(session.close()), session.stuck
+        return await _guarded(session.close(failed)), session.stuck
 
 
 def _load(name: str, key: str) -> Any:

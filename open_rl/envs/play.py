@@ -1,6 +1,5 @@
 """Plays one episode of a task: a single turn, turns with tools and an Env, or an agent loop."""
 
-import json
 from typing import Any, Self
 
 import numpy as np
@@ -8,16 +7,15 @@ import numpy as np
 from open_rl.chat.tool_calls import Call, Parser, find_parser
 from open_rl.chat.transcript import Transcript
 from open_rl.config import Config
-from open_rl.data.messages import conversation_of
+from open_rl.data.messages import conversation_of, tool_name
 from open_rl.envs.agent_loop import Request, Sampled
+from open_rl.envs.env import LimitReached
 from open_rl.envs.pool import EnvPool, Seat
-from open_rl.envs.session import finite
-from open_rl.envs.tools import tool_name
-from open_rl.envs.turns import TOKEN_KEYS, Generate, LimitReached, Limits, Turns
+from open_rl.envs.turns import TOKEN_KEYS, Generate, Limits, Turns
 from open_rl.episode import Conversation, Episode, Message, Task
 from open_rl.errors import DataError, EnvError
 from open_rl.model.source import ModelSource
-from open_rl.reasoning import CLOSE, OPEN, after_reasoning
+from open_rl.reasoning import OPEN, after_reasoning, split_reasoning
 
 
 class Playground:
@@ -58,24 +56,29 @@ class Playground:
         episode, score = turns.episode, turns.episode.score
         score.reward = 0.0 if self._has_env and not self._is_loop else None
         try:
-            try:
-                await (self._loop if self._is_loop else self._converse)(task, turns, seat)
-            except LimitReached as reached:
-                episode.limit = reached.args[0]
-            except TimeoutError:
-                episode.limit = "time"
-            finally:
-                final = await seat.close()
+            await (self._loop if self._is_loop else self._converse)(task, turns, seat)
+        except LimitReached as reached:
+            episode.limit = reached.args[0]
         except TimeoutError:
-            score.reward, score.timed_out = None, True
+            episode.limit = "time"
         except (EnvError, DataError) as error:
-            score.reward, score.error = None, f"env: {error}"
-        else:
-            if not episode.turns:  # The policy had no part in it.
-                score.reward, score.timed_out = None, episode.limit == "time"
-                score.error = None if score.timed_out else "env: the episode sampled no turn"
-            elif score.reward is not None:
-                score.reward = None if final is None else score.reward + final
+            score.error = f"env: {error}"
+        if self._is_loop and episode.limit and score.reward is None:
+            score.reward = 0.0  # Were it to abstain, running on would cost the policy nothing.
+        if not episode.turns:  # The policy had no part in it.
+            score.timed_out = episode.limit == "time"
+            score.error = score.error or (None if score.timed_out else "env: it sampled no turn")
+        final = None
+        try:
+            final = await seat.close(failed=bool(score.error or score.timed_out))
+        except TimeoutError:
+            score.timed_out = True
+        except EnvError as error:
+            score.error = score.error or f"env: {error}"
+        void = score.error or score.timed_out
+        score.reward = (
+            None if void or final is None or score.reward is None else score.reward + final
+        )
         if self._has_env or score.reward is not None:
             score.parts["env"] = score.reward
 
@@ -93,17 +96,18 @@ class Playground:
         while True:
             turn = await turns.sample(transcript.context())
             text = self._text(turn)
-            answer = after_reasoning(OPEN * transcript.opens_reasoning + text)
             # A call that the model only thinks of, inside its reasoning, is no call.
+            _, answer = split_reasoning(OPEN * transcript.opens_reasoning + text)
             said, calls = parse(answer) if parse else (answer, [])
-            thought = text[: len(text.rpartition(CLOSE)[0]) + len(CLOSE) * (CLOSE in text)]
-            episode.completion = thought + said if calls else text
+            episode.completion = text.removesuffix(answer) + said
             episode.opens_reasoning = transcript.opens_reasoning
             episode.messages.append(_as_message(episode.completion, calls))
             if calls and turn.truncated:
                 return
             feedback = await (
-                seat.act("use_tools", calls, offered) if calls else seat.act("step", said.strip())
+                seat.act("use_tools", calls, offered)
+                if calls
+                else seat.act("step", after_reasoning(said).strip())
             )
             episode.messages += feedback.observation
             if feedback.reward:
@@ -121,22 +125,20 @@ class Playground:
             ids = [*asked.token_ids, *asked.stop_ids]
             if not (asked.token_ids and 0 <= min(ids) <= max(ids) < self._vocabulary):
                 raise EnvError(f"sample needs token ids from 0 to {self._vocabulary - 1:,}")
-            if not (
-                asked.max_tokens is None or (type(asked.max_tokens) is int and asked.max_tokens > 0)
-            ):
-                raise EnvError(f"sample needs a max_tokens of 1 or more, not {asked.max_tokens!r}")
-            turn = await turns.sample(np.array(asked.token_ids, np.int32), *asked[1:])
-            episode.completion = self._text(turn)
-            reply = (turn.reply_ids.tolist(), turn.logprobs.tolist(), episode.completion)
-            asked = await seat.act("resume", Sampled(*reply, turn.truncated))
-        if not isinstance(result := asked or {}, dict):
-            raise EnvError(f"the loop must return a dict or None, not {asked!r:.80}")
-        if result.keys() & TOKEN_KEYS:
-            turns.keep_only(result)
-        if result.get("reward") is not None:
-            episode.score.reward = finite(result["reward"])
-        extra = {key: value for key, value in result.items() if key not in (*TOKEN_KEYS, "reward")}
-        episode.score.extra = json.loads(json.dumps(extra, default=str, skipkeys=True))
+            try:
+                turn = await turns.sample(np.array(asked.token_ids, np.int32), *asked[1:])
+            except LimitReached as reached:  # The loop is told, and may still return.
+                episode.limit = reached.args[0]
+                if isinstance(asked := await seat.act("resume", reached), Request):
+                    return
+            else:
+                episode.completion = self._text(turn)
+                reply = (turn.reply_ids.tolist(), turn.logprobs.tolist(), episode.completion)
+                asked = await seat.act("resume", Sampled(*reply, turn.truncated))
+        if asked.keys() & TOKEN_KEYS:
+            turns.keep_only(asked)
+        episode.score.reward = asked.pop("reward", None)
+        episode.score.extra = {key: value for key, value in asked.items() if key not in TOKEN_KEYS}
 
     def _parser(self, conversation: Conversation) -> Parser | None:
         if not conversation.tools:

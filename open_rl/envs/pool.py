@@ -48,12 +48,12 @@ class Seat:
         finally:
             self._seconds -= time.monotonic() - start
 
-    async def close(self) -> float | None:
+    async def close(self, failed: bool) -> float | None:
         try:
             async with asyncio.timeout(max(self._seconds, _CLOSING_SECONDS)):
-                reward, self.spoils_host = await self._call("close", self._number)
+                reward, self.spoils_host = await self._call("close", self._number, failed)
         except EnvError:
-            self.spoils_host = self.expired
+            self.spoils_host = self.expired or self._host.started.exception() is not None
             raise
         return reward
 
@@ -61,7 +61,7 @@ class Seat:
         try:
             self._host.started.result()
             return await asyncio.wrap_future(self._host.submit(*message))
-        except ActorError as error:
+        except (ActorError, RuntimeError) as error:
             raise EnvError(str(error)) from None
 
 
@@ -119,6 +119,6 @@ class EnvPool:
             env = {"PYTHONHASHSEED": "0"}
             host = Worker("environment", "open_rl.envs.host:EnvHost", self._config, env=env)
             if self._tokenizer is not None:
-                host.started = host.submit("keep_tokenizer", self._tokenizer)
+                host.submit("keep_tokenizer", self._tokenizer)
             self._hosts.append(host)
         return min(self._hosts, key=self._episodes.__getitem__)

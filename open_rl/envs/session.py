@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from open_rl.chat.tool_calls import Call
-from open_rl.data.messages import parse_messages
+from open_rl.data.messages import parse_messages, tool_name, with_standard_fields
 from open_rl.envs.env import Env, Feedback, Observation, Tool
-from open_rl.envs.tools import bind, tool_name, tool_schema
+from open_rl.envs.tools import bind, tool_schema
 from open_rl.episode import Message
 from open_rl.errors import EnvError, OpenRLError
 
@@ -50,7 +52,7 @@ class Session:
     def _thread_is_free(self, _: object) -> None:
         self._busy_threads -= 1
 
-    async def close(self) -> float | None:
+    async def close(self, failed: bool) -> float | None:
         """Returns the last part of the reward."""
         return 0.0
 
@@ -68,14 +70,14 @@ class EnvSession(Session):
         self._env = await self.call(self._build)
         opening = await self.call(partial(self._env.reset, row))
         self._own = by_name(self._env.tools)
-        return _as_messages(opening), [tool_schema(tool) for tool in self._own.values()]
+        return _as_messages(opening), as_json(list(map(tool_schema, self._own.values())))
 
     async def step(self, reply: str) -> Feedback:
         feedback = await self.call(partial(self._env.step, reply))
         if not isinstance(feedback, Feedback):
             raise EnvError(f"step must return an open_rl.Feedback, not {feedback!r:.80}")
         messages = _as_messages(feedback.observation)
-        return Feedback(messages, finite(feedback.reward), feedback.done or not messages)
+        return Feedback(messages, finite(feedback.reward), bool(feedback.done) or not messages)
 
     async def use_tools(self, calls: list[Call], offered: list[str]) -> Feedback:
         """An Env's own tools share its state, so they run in order. Others run at once."""
@@ -84,14 +86,14 @@ class EnvSession(Session):
         else:
             results = await asyncio.gather(*(self._use(call, offered) for call in calls))
         messages = [
-            {"role": "tool", "name": call.name, "content": self._as_text(result.observation)}
+            {"role": "tool", "name": call.name, "content": result.observation}
             for call, result in zip(calls, results, strict=False)
         ]
         return Feedback(messages, sum(finite(result.reward) for result in results), self._ended)
 
-    async def close(self) -> float | None:
+    async def close(self, failed: bool) -> float | None:
         try:
-            reward = await self.call(self._env.final_reward)
+            reward = None if failed else await self.call(self._env.final_reward)
             return None if reward is None else finite(reward)
         finally:
             await self.call(self._env.close)
@@ -107,18 +109,17 @@ class EnvSession(Session):
             result = await self.call(
                 partial(function, **arguments), apart=call.name not in self._own
             )
+            feedback = result if isinstance(result, Feedback) else Feedback(result)
+            text = _as_text(feedback.observation)
         except OpenRLError:  # The machinery has failed, and not the model.
             raise
         except (Exception, SystemExit) as error:
-            return Feedback(f"Error: {type(error).__name__}: {error}")
-        feedback = result if isinstance(result, Feedback) else Feedback(result)
-        self._ended |= feedback.done
-        return feedback
+            feedback, text = Feedback(), f"Error: {type(error).__name__}: {error}"
+        self._ended |= bool(feedback.done)
+        return Feedback(self._shortened(text), feedback.reward)
 
-    def _as_text(self, result: Any) -> str:
-        if isinstance(result, dict | list):
-            result = json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
-        text, half = "" if result is None else str(result), self._max_characters // 2
+    def _shortened(self, text: str) -> str:
+        half = self._max_characters // 2
         if (excess := len(text) - self._max_characters) > 0:  # An error is often at the end.
             text = f"{text[:half]}\n[{excess:,} characters cut]\n{text[half + excess :]}"
         return text.encode(errors="replace").decode()
@@ -137,7 +138,23 @@ def finite(reward: float) -> float:
     return float(reward)
 
 
+def as_json(value: Any) -> Any:
+    """Plain data, which the rollout process can receive without the user's code."""
+    return to_jsonable_python(
+        value,
+        inf_nan_mode="null",
+        fallback=lambda v: v.tolist() if hasattr(v, "tolist") else str(v),
+    )
+
+
+def _as_text(result: Any) -> str:
+    if result is None or isinstance(result, str | float):
+        return "" if result is None else str(result)
+    plain = as_json(result)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
 def _as_messages(observation: Observation) -> list[Message]:
     if isinstance(observation, str):
         return [{"role": "user", "content": observation}]
-    return parse_messages(observation or [], "the observation")
+    return with_standard_fields(parse_messages(as_json(observation or []), "the observation"))

@@ -3,8 +3,8 @@
 import inspect
 import typing
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import docstring_parser
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -12,6 +12,10 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from open_rl.envs.env import Tool
 from open_rl.errors import EnvError
+
+_Description = tuple[dict[str, Any], TypeAdapter[Any]]
+# Weak, since a tool may be a closure over a whole Env.
+_descriptions: WeakKeyDictionary[Callable[..., Any], _Description] = WeakKeyDictionary()
 
 
 class _Untitled(GenerateJsonSchema):
@@ -25,11 +29,7 @@ class _Untitled(GenerateJsonSchema):
 
 
 def tool_schema(tool: Callable[..., Any] | Tool) -> dict[str, Any]:
-    return tool.schema if isinstance(tool, Tool) else _describe(*_key(tool))[0]
-
-
-def tool_name(schema: dict[str, Any]) -> str:
-    return schema.get("function", schema).get("name", "")
+    return tool.schema if isinstance(tool, Tool) else _described(tool)[0]
 
 
 def bind(tool: Callable[..., Any] | Tool, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -37,24 +37,24 @@ def bind(tool: Callable[..., Any] | Tool, given: dict[str, Any]) -> tuple[Any, d
     if isinstance(tool, Tool):
         return tool.function, given
     try:
-        return tool, _describe(*_key(tool))[1].validate_python(given)
+        return tool, _described(tool)[1].validate_python(given)
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in error.errors())
         raise ValueError("; ".join(problems)) from None
 
 
-def _key(function: Callable[..., Any]) -> tuple[Callable[..., Any], bool]:
+def _described(tool: Callable[..., Any]) -> _Description:
     """The methods of an Env are bound anew for each episode, and described once."""
-    return getattr(function, "__func__", function), inspect.ismethod(function)
-
-
-@lru_cache(maxsize=1024)
-def _describe(
-    function: Callable[..., Any], method: bool
-) -> tuple[dict[str, Any], TypeAdapter[Any]]:
-    name = getattr(function, "__name__", None)
-    if not (name and inspect.isroutine(function)):
+    function = getattr(tool, "__func__", tool)
+    if not inspect.isroutine(function):
         raise EnvError(f"tools: {function!r} is not a function")
+    if function not in _descriptions:
+        _descriptions[function] = _describe(function, inspect.ismethod(tool))
+    return _descriptions[function]
+
+
+def _describe(function: Callable[..., Any], method: bool) -> _Description:
+    name = function.__name__
     parameters = list(inspect.signature(function).parameters.values())[method:]
     for p in parameters:
         if p.annotation is p.empty or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):

@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from open_rl.envs.env import LimitReached
 from open_rl.episode import Episode, common_prefix
 from open_rl.errors import EnvError
 
 # From a context, a limit on tokens and further stop tokens, to one turn.
 Generate = Callable[[np.ndarray, int, tuple[int, ...]], Awaitable[Episode]]
+
+_ID_KEYS = ("prompt_ids", "completion_ids")
+_MASK_KEYS = ("env_mask", "tool_mask")
+TOKEN_KEYS = (*_ID_KEYS, *_MASK_KEYS, "logprobs")
 
 
 @dataclass(frozen=True)
@@ -20,10 +25,6 @@ class Limits:
     prompt_tokens: int
     turns: int = 1
     turn_tokens: int | None = None
-
-
-class LimitReached(Exception):
-    """Its argument names the limit."""
 
 
 class Turns:
@@ -78,8 +79,3 @@ class Turns:
         episode = self.episode
         episode.prompt_ids, episode.reply_ids, episode.forks = prompt, reply[:end], []
         episode.logprobs, episode.tool_mask = np.nan_to_num(logprobs[:end]), theirs.trained[:end]
-
-
-_ID_KEYS = ("prompt_ids", "completion_ids")
-_MASK_KEYS = ("env_mask", "tool_mask")
-TOKEN_KEYS = (*_ID_KEYS, *_MASK_KEYS, "logprobs")

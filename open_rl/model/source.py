@@ -124,10 +124,11 @@ def open_chat(name: str, config: ChatConfig) -> Chat:
         raise ModelError(f"model: {name} has no tokenizer files, or none for `tokenizers`")
     if config.template:
         try:
-            tokenizer.chat_template = Path(config.template).expanduser().read_text("utf-8-sig")
+            text = Path(config.template).expanduser().read_text("utf-8-sig")
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise ConfigError(f"chat.template: {config.template}: {cause}") from None
+        tokenizer.chat_template = text.rstrip()  # Or an editor's blank lines would be trained.
     for option in config.options:
         if option not in str(tokenizer.chat_template):
             raise ConfigError(f"chat.options: the chat template has no option {option!r}")

@@ -14,11 +14,12 @@ import numpy as np
 
 from open_rl.config import DataConfig, DataSource, RewardConfig
 from open_rl.data import rows
+from open_rl.data.cells import decoded
 from open_rl.data.files import read_rows
 from open_rl.episode import Episode, Prompt, Score, Task
-from open_rl.errors import DataError, listing
+from open_rl.errors import DataError, RewardError, listing
 from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
-from open_rl.rewards.routing import resolve_rewards, unjudgeable
+from open_rl.rewards.routing import idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
 from open_rl.terminal import printable
 
@@ -29,7 +30,7 @@ _NO_IDS = np.empty(0, np.int32)
 def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: bool) -> None:
     """Checks every row first, then prints each one's reward in the file's order."""
     pairs, problems = [], []
-    for origin, row in read_rows(source, "test"):
+    for origin, row in read_rows(source, "train"):
         try:
             pairs.append(_parse(origin, rows.parse_columns(row)))
         except DataError as error:
@@ -41,10 +42,10 @@ def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: 
         c if c.workers or ":" in c.name else c.model_copy(update=everywhere) for c in configs
     ]
     rewards = resolve_rewards(configs, tasks)
-    if problems := problems + unjudgeable(configs, rewards, tasks, env=False):
-        raise DataError(f"bad rows in the data:{listing(problems)}")
-    if not pairs:
+    if not (pairs or problems):
         raise DataError(f"{source.path}: has no rows")
+    if problems := problems + unjudgeable(configs, rewards, tasks, False) or idle(rewards, tasks):
+        raise DataError(f"bad rows in the data:{listing(problems)}")
     columns = dict.fromkeys(name for task in tasks for name in task.columns)
     asyncio.run(_report(Scorer(rewards, list(columns), steps=0), pairs, as_json))
 
@@ -85,6 +86,8 @@ async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bo
     tally = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     speed = len(pairs) / (time.perf_counter() - start)
     print(f"{len(pairs):,} rows, mean reward {mean}: {tally} ({speed:,.0f} rows/s)", file=notes)
+    if counts["failed"] == len(pairs):
+        raise RewardError("the rewards failed on every row")
 
 
 def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
@@ -92,7 +95,7 @@ def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
         raise DataError(f"it has no `completion` (the columns are {', '.join(columns)})")
     completion = rows.parse_reply(columns["completion"], "completion")
     prompt: Prompt = rows.parse_prompt(columns, DataConfig()) if rows.has_prompt(columns) else ""
-    ids = columns.get("completion_ids") or []
+    ids = decoded(columns.get("completion_ids")) or []
     if not (isinstance(ids, list) and all(isinstance(i, int) and 0 <= i < 2**31 for i in ids)):
         raise DataError("completion_ids must be a list of token ids")
     episode = Episode(np.zeros(1), np.array(ids), np.zeros(len(ids)))

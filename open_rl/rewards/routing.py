@@ -1,13 +1,15 @@
 """Decides which rewards apply to a row, and finds the rows that none could judge."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from open_rl.config import RewardConfig
+from open_rl.data.cells import decoded
 from open_rl.data.rows import dataset_names
 from open_rl.episode import Task
-from open_rl.errors import nearest
+from open_rl.errors import ConfigError, nearest
 from open_rl.rewards.builtin import VERIFIER_OF_DATASET, build_verifier
 from open_rl.rewards.verifier import Row, Verifier
 
@@ -35,9 +37,8 @@ class Reward:
         place = next((i for i, name in enumerate(names) if name in wanted), None)
         if place is None:
             return None
-        truths = columns.get("ground_truth")
-        paired = isinstance(columns["dataset"], list) and isinstance(truths, list)
-        if paired and truths and len(truths) == len(names) and not _is_one_test(names, truths):
+        truths = decoded(columns.get("ground_truth"))
+        if len(names) > 1 and isinstance(truths, list) and len(truths) == len(names):
             return {**columns, "ground_truth": truths[place]}
         return columns
 
@@ -54,18 +55,17 @@ class Reward:
 
 
 def resolve_rewards(configs: Sequence[RewardConfig], tasks: Sequence[Task]) -> list[Reward]:
-    """Replaces `auto` by a verifier for each dataset that no other reward lists."""
+    """Replaces `auto` by a verifier for each dataset that no other reward takes."""
     rewards = [Reward(config, build_verifier(config)) for config in configs if config.name != AUTO]
-    taken = {name.lower() for r in rewards if r.judges_answer for name in r.config.datasets}
+    everywhere = {reward.config.name for reward in rewards if not reward.config.datasets}
     for auto in (config for config in configs if config.name == AUTO):
-        names = set(map(str.lower, auto.datasets)) or {
-            n for t in tasks for n in _datasets(t.columns)
-        }
-        datasets: dict[str, list[str]] = {}
-        for name in sorted((names - taken) & VERIFIER_OF_DATASET.keys()):
-            datasets.setdefault(VERIFIER_OF_DATASET[name], []).append(name)
-        for verifier, names_of in datasets.items():
-            config = auto.model_copy(update={"name": verifier, "datasets": names_of})
+        if auto.options or auto.datasets:
+            raise ConfigError("reward: auto takes no options or datasets; give them to a verifier")
+        datasets = defaultdict(list)
+        for name in sorted(_all_datasets(tasks) & VERIFIER_OF_DATASET.keys() - _listed(rewards)):
+            datasets[VERIFIER_OF_DATASET[name]].append(name)
+        for verifier in sorted(datasets.keys() - everywhere):
+            config = auto.model_copy(update={"name": verifier, "datasets": datasets[verifier]})
             rewards.append(Reward(config, build_verifier(config)))
     return rewards
 
@@ -73,46 +73,48 @@ def resolve_rewards(configs: Sequence[RewardConfig], tasks: Sequence[Task]) -> l
 def unjudgeable(
     configs: Sequence[RewardConfig], rewards: Sequence[Reward], tasks: Sequence[Task], env: bool
 ) -> list[str]:
-    """A reward may pass over a row that another judges, but not over every row."""
+    """Names each row whose answer nothing would judge."""
     auto = any(config.name == AUTO for config in configs)
-    needs_judge = auto or any(reward.judges_answer for reward in rewards)
-    listed = {name.lower() for r in rewards if r.judges_answer for name in r.config.datasets}
-    problems, idle = [], {id(reward): "" for reward in rewards}
+    known = _listed(rewards) | VERIFIER_OF_DATASET.keys()
+    judges = [reward for reward in rewards if reward.judges_answer] or ([] if auto else rewards)
+    problems = []
     for task in tasks:
-        judged, causes = env, []
-        for reward in rewards:
-            if (row := reward.row_for(task.columns)) is None:
-                continue
-            if cause := reward.problem(row):
-                causes.append(cause)
-                if idle.get(id(reward)) == "":
-                    idle[id(reward)] = f"{task.origin}: {cause}"
-            else:
-                judged |= reward.judges_answer or not needs_judge
-                idle.pop(id(reward), None)
         names = _datasets(task.columns)
-        if auto and (unknown := [name for name in names if name not in listed]):
-            hint = nearest(unknown[0], VERIFIER_OF_DATASET)
+        if auto and (unknown := next((name for name in names if name not in known), None)):
             problems.append(
-                f"{task.origin}: no verifier is known for its dataset, {unknown[0]}; {hint} "
-                "(or list it under a reward's `datasets`)"
+                f"{task.origin}: no verifier is known for its dataset, {unknown}; "
+                f"{nearest(unknown, VERIFIER_OF_DATASET)} (or list it under a reward's `datasets`)"
             )
-        elif not judged:
-            lacking = "no reward lists its dataset" if names else "it has no `dataset` to pick a "
-            cause = (
-                causes[0] if causes else lacking + ("" if names else "verifier by; set `reward`")
-            )
+        elif not (env or any(reward.applies_to(task.columns) for reward in judges)):
+            causes = (r.problem(row) for r in judges if (row := r.row_for(task.columns)))
+            lacking = "it has no `dataset` to pick a verifier by; set `reward`"
+            cause = next(causes, "no reward lists its dataset" if names else lacking)
             problems.append(f"{task.origin}: {cause}")
-    return problems or list(filter(None, idle.values()))
+    return problems
+
+
+def idle(rewards: Sequence[Reward], tasks: Sequence[Task]) -> list[str]:
+    """A reward may pass over a row that another judges, but not over every row."""
+    problems = []
+    for reward in (r for r in rewards if not any(r.applies_to(task.columns) for task in tasks)):
+        rows = ((task, reward.row_for(task.columns)) for task in tasks)
+        cause = next((f"{task.origin}: {reward.problem(row)}" for task, row in rows if row), None)
+        if cause is None:
+            wanted, names = reward.config.datasets[0], sorted(_all_datasets(tasks))[:20]
+            cause = f"no row has the `dataset` {wanted}" + f"; {nearest(wanted, names)}" * bool(
+                names
+            )
+        problems.append(f"reward {reward.config.name} applies to no row: {cause}")
+    return problems
 
 
 def _datasets(columns: Row) -> list[str]:
     return [name.lower() for name in dataset_names(columns)]
 
 
-def _is_one_test(names: list[str], truths: list[object]) -> bool:
-    """With `dataset: [code]`, a bare list of one test is the tests, not a list of test lists."""
-    first = truths[0]
-    return VERIFIER_OF_DATASET.get(names[0]) == "code" and (
-        isinstance(first, dict) or str(first).startswith("assert")
-    )
+def _all_datasets(tasks: Sequence[Task]) -> set[str]:
+    return {name for task in tasks for name in _datasets(task.columns)}
+
+
+def _listed(rewards: Sequence[Reward]) -> set[str]:
+    return {name.lower() for r in rewards if r.judges_answer for name in r.config.datasets}
