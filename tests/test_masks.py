@@ -124,6 +124,10 @@ CASES = {
         {"tools", "reasoning"},
         [ASK, *calling(reasoning_content="r") * 2, SAY],
     ),
+    "Reasoning and text beside a call": (
+        {"tools", "reasoning", "beside"},
+        [ASK, *calling(1, "a", reasoning_content="r"), SAY],
+    ),
     "A system message and tool results": ({"tools", "system"}, [system("s"), ASK, *calling(), SAY]),
 }
 
@@ -151,7 +155,7 @@ def test_every_template_trains_each_turn_once_and_nothing_else_or_is_listed(real
         for name in limits:
             refused[name].append(file.stem)
         rng = random.Random(file.stem)
-        for _ in range(16):
+        for _ in range(32):
             messages, features = generate(rng)
             try:
                 turns = turns_of(chat, messages, tools=TOOLS if "tools" in features else None)
