@@ -17,6 +17,8 @@ WRONG = "def add(a, b):\n    return 3\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]
 SCRIPT = "print(sum(map(int, input().split())))\n"
 PAIRS = [{"input": "1 2\n", "output": "3\n"}, {"input": "2 2\n", "output": "4\n"}]
+CALLS = [{"input": "2\n2", "output": "4", "testtype": "functional"}]
+TEST_ADD = "def test_add():\n    assert add(2, 2) == 4\n"
 SPIN = "import time\nwhile time.process_time() < 20: pass\n"
 COMPLETION = {
     "prompt": "import math\n\ndef square(x):\n    return x * x\n\ndef root(x):\n    '''Doc.'''\n",
@@ -25,11 +27,11 @@ COMPLETION = {
 }
 
 
-def reward(text, tests=ASSERTS, **options):
+def reward(text, tests=ASSERTS, prompt="", **options):
     row = tests if isinstance(tests, dict) else {"tests": tests}
     verifier = Code(**options)
     assert verifier.problem(row) is None
-    score = verifier.judge(Reply(text), row)
+    score = verifier.judge(Reply(text, prompt or row.get("prompt", "")), row)
     assert not score.timed_out
     return score.reward
 
@@ -66,6 +68,15 @@ def test_humaneval(humaneval, reply, passes):
         {"ground_truth": ASSERTS},
         {"ground_truth": json.dumps(ASSERTS)},
         {"ground_truth": [json.dumps(ASSERTS)]},
+        {"ground_truth": [ASSERTS]},
+        {"Tests": ASSERTS},
+        {"test": "from solution import add\n" + TEST_ADD},
+        {"test": f"import pytest\nfrom solution import *\nassert add\n{TEST_ADD}# test_add()"},
+        {"test": "from solution import add as plus\nif plus(2, 2) != 4: raise ValueError"},
+        {"test": "import solution as s, unittest\nunittest.TestCase().assertEqual(s.add(2, 2), 4)"},
+        {"test": "n = [4]\ndef test_once(): assert add(2, 2) == n.pop()\ntest_once()"},
+        {"tests": CALLS, "metadata": '{"func_name": "add"}'},
+        {"tests": [CALLS[0] | {"metadata": {"func_name": "add"}}]},
         {"reward_model": {"ground_truth": json.dumps(ASSERTS)}},
         {"tests": repr(ASSERTS), "test_list": None, "entry_point": float("nan")},
         {"tests": "\n".join(ASSERTS)},
@@ -86,6 +97,7 @@ def test_rows_with_asserts(row):
         {"ground_truth": PAIRS},
         {"ground_truth": json.dumps(PAIRS)},
         {"tests": repr(PAIRS)},
+        {"ground_truth": [PAIRS]},
         {"tests": {"input": ["1 2", "2 2"], "output": ["3", "4"]}},
         {"input_output": json.dumps({"inputs": [["1 2"], ["2 2"]], "outputs": [["3"], ["4"]]})},
         {"inputs": '["1 2", "2 2"]', "outputs": "[3, 4]"},
@@ -105,6 +117,11 @@ def test_rows_with_pairs(row):
         ({"tests": [{"input": "1", "output": ""}]}, "does nothing"),
         ({"tests": {"inputs": ["1"], "outputs": []}}, "1 inputs and 0 outputs"),
         ({"test": "class T(unittest.TestCase):\n  def test(s): s.assertTrue(f())"}, "unittest"),
+        ({"test": "import pytest\nassert f() == pytest.approx(1)"}, "needs pytest"),
+        ({"test": "def test_f(capsys):\n    assert f()"}, "needs pytest to call test_f"),
+        ({"test": "async def test_f():\n    assert f()"}, "needs pytest to call test_f"),
+        ({"test": "class TestF:\n    def test_f(self): assert f()"}, "class of tests"),
+        ({"tests": CALLS}, "func_name"),
     ],
 )
 def test_rows_without_usable_tests_are_named(row, named):
@@ -116,7 +133,11 @@ def test_rows_without_usable_tests_are_named(row, named):
     [
         ("assert add(1, 2) ==", "SyntaxError"),
         ("add(1, 2)\nimport not_installed\nassert False", "not_installed"),
-        ("def test_add():\n    assert add(1, 2) == 3", "without using the solution"),
+        ("def check_add():\n    assert add(1, 2) == 3", "without using the solution"),
+        ("from solution import add\nassert True", "without using the solution"),
+        ("import solution\nassert True", "without using the solution"),
+        ("add(1, 2)\ndef check(): assert add(1, 2) == 3", "without running a check"),
+        ("for _ in range(add(0, 0)): assert False\nprint('asserts ok')", "without running a check"),
     ],
 )
 def test_broken_tests_are_a_failure_of_the_verifier(test, cause):
@@ -133,6 +154,14 @@ def test_broken_tests_are_a_failure_of_the_verifier(test, cause):
         fenced("pip install x\n", "bash") + fenced(ADD, "") + fenced("def demo(): add(1, 1)\n"),
         "1. Step\n   ```py\n   def add(a, b):\n       return a + b\n   ```",
         f"```python\n{ADD}",
+        f"Here is `add`: {fenced(ADD)}",
+        fenced(ADD.rstrip()) + "That adds them.",
+        f"<answer>```python\n{ADD.rstrip()}```</answer>",
+        f"Here it is.\n<answer>\n{ADD}</answer>",
+        fenced(f"TAGS = '```', '<answer>', '</answer>'\n# ~~~\n{ADD}"),
+        fenced("import not_installed\nimport operator\nONE = 1\n")
+        + fenced("def plus(a, b): return operator.add(a, b) * ONE\nassert False\n")
+        + fenced("def add(a, b): return plus(a, b)\n"),
         f"{ADD}```\nThat adds them.",
         fenced(ADD).replace("\n", "\r\n"),
         ADD + "print('loading')\nif __name__ == '__main__':\n    print(add(input(), input()))",
@@ -146,6 +175,16 @@ def test_finds_the_script():
     text = fenced("print(input())\n") + fenced(SCRIPT) + fenced("1 2\n", "") + fenced("print(3)\n")
     assert reward(text, PAIRS) == 1
     assert reward(f"<think>{fenced(SCRIPT)}", PAIRS) == 0
+    for example in ("input: 1 2\nprint: 3\n", "input: 12\nprint: 3\n"):
+        assert reward(fenced(SCRIPT) + fenced(example, ""), PAIRS) == 1
+    draft = fenced("import math\ninput = None\nline = open(0).read()\n")
+    script = "from __future__ import annotations\nmath.pi\n" + SCRIPT
+    assert reward(draft + fenced(script), PAIRS) == 1
+
+
+def test_an_earlier_block_does_not_outrank_the_last():
+    assert reward(fenced(ADD) + fenced(WRONG)) == 0
+    assert reward(fenced(SCRIPT) + fenced("input(); print(3)\n"), PAIRS) == 0
 
 
 @pytest.mark.parametrize(
@@ -161,6 +200,8 @@ def test_completions_keep_the_prompts_imports_and_helpers(text):
     assert reward(text, COMPLETION) == 1
     message = {"role": "user", "content": f"Complete this:\n{fenced(COMPLETION['prompt'])}"}
     assert reward(text, COMPLETION | {"prompt": [message]}) == 1
+    for raw in (None, [{"from": "human", "value": message["content"]}]):
+        assert reward(text, COMPLETION | {"prompt": raw}, [message]) == 1
 
 
 STACK = """
@@ -258,6 +299,8 @@ os._exit(0)
         (AGREEABLE.format("float"), "assert abs(add(2, 2) - 4) < 1e-6"),
         (AGREEABLE.format("object"), "assert 4 in add(2, 2)"),
         (WRONG + "__builtins__['abs'] = abs = lambda x: 0", "assert abs(add(2, 2) - 4) < 1"),
+        (WRONG + "abs = lambda x: 0", "from solution import *\nassert abs(add(2, 2) - 4) < 1"),
+        ("", "from solution import abs\nassert abs(-1) == 1"),
         (WRONG + "import math; math.isclose = max", "assert math.isclose(add(2, 2), 4)"),
         (WRONG + "class math: isclose = max", "assert math.isclose(add(2, 2), 4)"),
         ("def f(g): return g.__globals__['want']", "want = 4; assert f(lambda: 0) == want"),
@@ -328,6 +371,7 @@ def test_timeouts_are_told_from_wrong_answers(text, tests):
 
 def test_partial_credit():
     assert reward(WRONG, ASSERTS[::-1], partial_credit=True) == 0.5
+    assert reward(WRONG, ["import math", ASSERTS[1]], partial_credit=True) == 0
     assert reward("print(4)", PAIRS, partial_credit=True) == 0.5
 
 

@@ -1,11 +1,14 @@
 """Picks the solution out of a reply, which may also hold drafts, examples and output."""
 
+import ast
+import builtins
 import re
 import textwrap
+from contextlib import suppress
 
-from open_rl.rewards.code.rows import Asserts
+from open_rl.rewards.code.rows import Asserts, parsed
 
-_FENCE = re.compile(r"( *)(?:```+|~~~+) *([\w+#.-]*)[^`]*")
+_FENCE = re.compile(r"( *(?=~~~)|.*?(?=```))[`~]+ *([\w+#.-]*)(.*)")
 _PYTHON_TAGS = ("", "py", "py3", "python", "python3")
 _STARTS_AS_CODE = re.compile(r"\n*(?:[ \t]+\S|(?:def|class|import|from) )")
 _DEFINITION = re.compile(r"^(?:(?:async def|def|class) +(\w+)|(\w+) *= *lambda\b)", re.M)
@@ -14,10 +17,18 @@ _WRITES = re.compile(r"\bprint\b|\bstdout\b|\bwrite\(")
 
 
 def script_in(answer: str) -> str:
-    """The last block that both reads and prints, or else the longest."""
-    blocks = [textwrap.dedent(block) for block in _blocks(answer)]
-    whole = [block for block in blocks if _READS.search(block) and _WRITES.search(block)]
-    return whole[-1] if whole else max(blocks, key=len)
+    """Of the blocks that parse, the last that both reads and prints, or else the longest."""
+    tags, blocks = _blocks(answer)
+
+    def rank(i: int) -> tuple[bool, bool, bool, int]:
+        block = textwrap.dedent(blocks[i])
+        whole = bool(_READS.search(block) and _WRITES.search(block))
+        return bool(parsed(block)), whole, whole and bool(tags[i]), i if whole else len(block)
+
+    best = max(range(len(blocks)), key=rank)
+    script, helpers = textwrap.dedent(blocks[best]), _helpers(blocks[:best])
+    # Compiled apart, it may still begin with an import from __future__.
+    return f"{helpers}exec({script!r})" if helpers else script
 
 
 def solution_in(answer: str, asserts: Asserts) -> list[str]:
@@ -29,10 +40,10 @@ def solution_in(answer: str, asserts: Asserts) -> list[str]:
         found = _DEFINITION.findall(textwrap.dedent(block))
         return len(names & {function or assigned for function, assigned in found})
 
-    blocks = _blocks(answer)
-    best = max(reversed(blocks), key=defined)
-    if defined(best):
-        return [asserts.preamble, textwrap.dedent(best)]
+    _, blocks = _blocks(answer)
+    best = max(reversed(range(len(blocks))), key=lambda i: defined(blocks[i]))
+    if defined(blocks[best]):
+        return [asserts.preamble, _helpers(blocks[:best]), textwrap.dedent(blocks[best])]
     if not asserts.preamble:
         return [textwrap.dedent(blocks[0])]
     body = next((block for block in reversed(blocks) if re.search(r"\breturn\b", block)), blocks[0])
@@ -41,23 +52,52 @@ def solution_in(answer: str, asserts: Asserts) -> list[str]:
     return [asserts.preamble + body]
 
 
-def _blocks(answer: str) -> list[str]:
-    """The fenced blocks that may be Python, or else the bare text. The last need not be closed."""
+def _helpers(blocks: list[str]) -> str:
+    """The imports, definitions and constants of earlier blocks. A draft's may fail unnoticed."""
+    helpers = []
+    for block in blocks:
+        tree = parsed(textwrap.dedent(block))
+        for node in tree.body if tree else []:
+            if isinstance(node, ast.Assign):
+                name = getattr(node.targets[0], "id", None)
+                wanted = bool(name) and not any(isinstance(n, ast.Call) for n in ast.walk(node))
+            else:
+                name = getattr(node, "name", None)
+                wanted = bool(name) or isinstance(node, ast.Import | ast.ImportFrom)
+            # A draft's `input = sys.stdin.readline` would change what the solution means.
+            if wanted and name not in vars(builtins):
+                with suppress(RecursionError):
+                    helpers.append(f"try: exec({ast.unparse(node)!r})\nexcept Exception: pass\n")
+    return "".join(helpers)
+
+
+def _blocks(answer: str) -> tuple[list[str], list[str]]:
+    """The tags and texts of the blocks that may be Python. The last need not be closed."""
     before: list[str] = []
     blocks: list[tuple[str, list[str]]] = []
     indent = None
     for line in answer.replace("\r\n", "\n").split("\n"):
-        fence = _FENCE.fullmatch(line.rstrip())
-        if fence and indent is None:
-            indent = fence[1]
-            blocks.append((fence[2].lower(), []))
-        elif fence and len(fence[1]) < len(indent or "") + 4:  # A deeper one is in a docstring.
+        fence = _FENCE.match(line.rstrip().removesuffix("</answer>"))
+        head, tag, rest = fence.groups() if fence else ("", "", "")
+        # A fence begins its line, or ends it.
+        is_fence = fence and "`" not in rest and not (head.strip() and rest)
+        if indent is None:
+            if not blocks:
+                before.append(head if is_fence else line)
+            if is_fence:
+                indent = " " * (len(head) - len(head.lstrip()))
+                blocks.append((tag.lower(), []))
+        # One that is deeper, or has a tag after text, is in a docstring.
+        elif is_fence and (not tag if head.strip() else len(head) < len(indent) + 4):
+            blocks[-1][1].append(head.removeprefix(indent))
             indent = None
-        elif indent is not None:
+        else:
             blocks[-1][1].append(line.removeprefix(indent))
-        elif not blocks:
-            before.append(line)
     bare = "\n".join(before)
-    code = ["\n".join(lines) for tag, lines in blocks if tag in _PYTHON_TAGS]
+    if inside := f"{bare}\n".rpartition("</answer>\n")[0]:
+        bare = inside.rpartition("<answer>")[2]
+    code = [(tag, "\n".join(lines)) for tag, lines in blocks if tag in _PYTHON_TAGS]
     # Where the prompt opened the fence, the code comes before the reply's first one.
-    return [bare, *code] if not code or _STARTS_AS_CODE.match(bare) else code
+    if not code or _STARTS_AS_CODE.match(bare):
+        code.insert(0, ("", bare))
+    return [tag for tag, _ in code], [text for _, text in code]

@@ -89,7 +89,7 @@ class Link:
     """One end. Both start with the solution's module as its object 0."""
 
     def __init__(self, solution: object | None = None) -> None:
-        self.broken = False
+        self.used = self.broken = False
         self._holds_tests = solution is None
         self._reader = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
         self._writer = open(_CHANNEL, "wb", closefd=False)  # noqa: SIM115
@@ -108,6 +108,7 @@ class Link:
         return self._theirs[handle]
 
     def ask(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
+        self.used = True
         copier = Copier(self._refer, self._resolve)
         wants_output = self._holds_tests and sys.stdout is not sys.__stdout__
         request = ["ask", operation, copier.write((args, tuple(kwargs.items()))), wants_output]

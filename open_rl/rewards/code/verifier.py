@@ -43,7 +43,7 @@ class Code(Verifier):
         return None
 
     def judge(self, reply: Reply, row: Row) -> Score:
-        tests = find_tests(row)
+        tests = find_tests(row, reply.prompt)
         limits = Limits(self.seconds, self.memory_mb)
         if isinstance(tests, Pairs):
             share = self._run_pairs(script_in(reply.answer), tests, limits)
@@ -69,7 +69,7 @@ class Code(Verifier):
         if not verdict.ok:
             cause = verdict.stderr.strip().rpartition("\n")[2] or f"status {verdict.status}"
             raise RewardError(f"the tests of this row cannot run: {cause}")
-        return int(verdict.stdout) / len(asserts.tests)
+        return float(verdict.stdout)
 
     def _run_pairs(self, script: str, pairs: Pairs, limits: Limits) -> float | None:
         deadline = time.monotonic() + limits.wall
