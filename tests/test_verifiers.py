@@ -9,9 +9,10 @@ from pydantic import ValidationError
 
 from open_rl.data.rows import reference_answers
 from open_rl.errors import RewardError
+from open_rl.rewards.choice import Choice
 from open_rl.rewards.math import Math
 from open_rl.rewards.shape import Format, Overlong
-from open_rl.rewards.text import F1, Choice, Exact
+from open_rl.rewards.text import F1, Exact
 from open_rl.rewards.verifier import Reply
 
 
@@ -62,6 +63,20 @@ RIGHT = {
         "Answer: 18\nThat is 9 eggs at 2 dollars.",
         "**Final Answer:** Janet makes $18 every day.",
         r"Final Answer: The final answer is $18$. I hope it is correct.",
+        "### Final Answer:\n9 eggs \u00d7 $2 = $18",
+        "**Final Answer:** 2 friends pay $18 in total.",
+        "**Final Answer:** 18 dollars for 9 eggs.",
+        "The answer is 18 students scored 90.",
+        r"\boxed{18 \text{ days to finish}}",
+        r"\boxed{18 \text{ times as many}}",
+        r"\boxed{18 \text{ more apples than Tom}}",
+        r"\boxed{18 \text{ third graders}}",
+        r"\boxed{?} + 3 = 21 so \boxed{18}",
+        r"\boxed{\phantom{2}} + 3 = 21 so \boxed{18}",
+        r"\boxed{\textbf{(C) } 18}",
+        r"\boxed{\boldsymbol{18}}",
+        r"\boxed{\color{red}{18}}",
+        r"\textcolor{red}{\boxed{18}}",
     ],
     "42": [
         "12 + 30 = 42.",
@@ -108,6 +123,13 @@ RIGHT = {
     r"50\%": ["0.5", "50", "50%", r"\boxed{\frac{1}{2}}"],
     r"\frac{1}{2}": [r"\boxed{0.5}", "1/2 or 0.5", ".5", r"So \frac{2}{4}", r"\boxed{2^{-1}}"],
     r"\frac{1}{3}": ["0.333333", r"$\frac{1}{3} \approx 0.33$", r"\boxed{\frac13}, or about 0.33"],
+    r"0.\overline{3}": [r"\boxed{\frac13}", r"\boxed{0.\overline{3}}", "0.333333"],
+    "-7/6": [r"\boxed{-1.1\overline{6}}"],
+    "(12,102)": [r"\boxed{(12, 102)}", r"\boxed{(12,102)}"],
+    "(2,251,252)": [r"\boxed{(2, 251, 252)}"],
+    r"\{1,100\}": [r"\boxed{\{100, 1\}}"],
+    r"\text{even}": [r"It is either even or odd, and we find it is \boxed{\text{even}}"],
+    "east": [r"She's actually facing \boxed{\text{east}}", r"It is actually \boxed{east}"],
     "1.414214": [r"\boxed{\sqrt{2}}"],
     r"Thus we get $\boxed{2\sqrt{2}}$.": [
         r"\boxed{\sqrt{8}}",
@@ -211,6 +233,15 @@ WRONG = {
         r"\boxed{3 \text{ hours } 30 \text{ minutes}}",
         r"\boxed{3 \approx 4}",
         r"\boxed{3/0}",
+        r"\boxed{3 \text{ to four days}}",
+        r"\boxed{3 \text{ more than twenty}}",
+        r"\boxed{3 \text{ times x}}",
+        r"\boxed{3 \text{ times ten}}",
+        r"\boxed{3 \text{ fifths of it}}",
+        r"\boxed{3 \text{ days to finish or more}}",
+        r"\boxed{\text{more than } 3}",
+        r"\boxed{\phantom{3}}",
+        r"\boxed{\textbf{(A) } 3 \textbf{(B) } 4}",
         "It is 1/3.",
         "It is 0.3",
         r"\boxed{.3}",
@@ -221,6 +252,11 @@ WRONG = {
     ],
     "4": HEDGES,
     "-3": ["#### 3"],
+    "(1,100)": [r"\boxed{1100}", r"\boxed{1,\!100}"],
+    r"\{1,100\}": [r"\boxed{1100}"],
+    "1100": [r"\boxed{(1,100)}", r"\boxed{\{1,100\}}"],
+    r"0.\overline{3}": ["0.3"],
+    "even": [r"odd or \boxed{even}", r"It is odd, or maybe it is $\boxed{\text{even}}$"],
     "391": [
         "17 * 23",
         "17 x 23",
@@ -264,6 +300,8 @@ def test_math_rejects(text, answer):
         ("What is 84 / 2?", r"\boxed{\frac{84}{2}}", "42", 0),
         ("What is $2^{10}$?", "2^10", "1024", 0),
         (r"Simplify $\dfrac{6}{8}$.", "6/8", "3/4", 0),
+        (r"Write $0.\overline{3}$ as a fraction.", r"\boxed{0.\overline{3}}", "1/3", 0),
+        (r"Write $0.\overline{3}$ as a fraction.", r"\boxed{\frac13}", "1/3", 1),
         ("What is 184/2 - 50?", "84/2", "42", 1),
         ("Which is more, 1/2 or 1/3?", "1/2", "0.5", 1),
     ],
@@ -361,8 +399,24 @@ PICKS = {
         r"The answer is B, so \boxed{B}",
         "<think>A or C</think>B",
         "答案是B。",
+        "A. London - wrong\nB. Paris - correct\nC. Rome - wrong\n\n"
+        "The correct answer is:\n\nB. Paris",
+        "The correct answer is:\n\n**B. Paris**\n\nA. London is in England\nC. Rome is in Italy",
+        "Answer:\n\nA. Rome: no\n\nB. Paris: yes\n\nThe answer is B.",
+        "The answer is B, not A or C.",
+        "Answer: B. Vitamin A or D deficiency",
+        "The incorrect answer is A. The correct answer is B.",
     ],
-    "A": ["A", "A. Rome", "The answer is A because it fits.", "A is correct", "I pick (A)"],
+    "A": [
+        "A",
+        "A. Rome",
+        "The answer is A because it fits.",
+        "A is correct",
+        "I pick (A)",
+        "Option A best describes it.",
+        "The answer is option A which says London",
+        "Option A matches. Option B does not.",
+    ],
     "I": ["I", "Answer: I", "I think the answer is (I)."],
     None: [
         "",
@@ -397,6 +451,13 @@ PICKS = {
         "It could be A. It could be B.",
         r"\boxed{A} or \boxed{B}",
         r"\boxed{A, B}",
+        "The incorrect answer is B",
+        "Answer:\nB. Paris\nA. Rome",
+        "Answer:\n\nA. Rome\n\nB. Paris",
+        "Answer: B.\n\n(Or maybe C.)",
+        "The answer is B, if not A or C.",
+        "The answer is B, not A or C, or maybe D.",
+        "Answer: A) Vitamin A or B) Vitamin D",
     ],
 }
 
@@ -422,6 +483,8 @@ CITIES = ["Rome", "Paris", "Oslo"]
         ({"answer": "Paris", "options": ["A) Rome", "B) Paris"]}, {}),
         ({"answer": "Paris", "options": {"b": "Paris", "a": "Rome"}}, {}),
         ({"answer": "B", "choices": {"text": CITIES, "label": ["A", "B", "C"]}}, {}),
+        ({"answerKey": "B", "choices": {"text": CITIES, "label": ["A", "B", "C"]}}, {}),
+        ({"answerKey": "2", "choices": {"text": CITIES, "label": ["1", "2", "3"]}}, {}),
         ({"answer": "E. coli", "choices": ["a", "E. coli", "c", "d", "e"]}, {}),
         ({"answer": 1, "choices": [1, 2, 3]}, {"reference": "index"}),
         ({"answer": 2, "choices": [1, 2, 3]}, {"reference": "text"}),
@@ -437,6 +500,18 @@ def test_choice_takes_the_text_of_an_option_for_its_letter():
     texts = ["Paris.", "Rome", "Rome or Paris"]
     assert [reward(Choice(), text, "B", choices=CITIES) for text in texts] == [1, 0, 0]
     assert reward(Choice(), "Vitamin C", "A", choices=["Vitamin C", "Iron", "Zinc"]) == 1
+
+
+def test_choice_reads_the_text_of_an_option_in_a_box_or_a_tag():
+    right = [r"\boxed{Paris}", r"So $\boxed{\text{Paris}}$.", "<answer>\nParis\n</answer>"]
+    wrong = [r"\boxed{Rome}", r"\boxed{Paris} or \boxed{Rome}", r"\boxed{Paris or Rome}"]
+    assert [reward(Choice(), t, "B", choices=CITIES) for t in right + wrong] == [1] * 3 + [0] * 3
+
+
+def test_choice_reads_the_numbers_of_numbered_options():
+    row = {"answerKey": "2", "choices": {"text": CITIES, "label": ["1", "2", "3"]}}
+    texts = ["2", "The answer is (2).", "2. Paris", "1", "Answer: 2 or 3", "2.5"]
+    assert [reward(Choice(), text, **row) for text in texts] == [1, 1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@
 
 from open_rl.config import RewardConfig
 from open_rl.config_file import validate
+from open_rl.rewards.choice import Choice
 from open_rl.rewards.code import Code
 from open_rl.rewards.judge import Judge
 from open_rl.rewards.math import Math
 from open_rl.rewards.shape import Format, Overlong
-from open_rl.rewards.text import F1, Choice, Exact
+from open_rl.rewards.text import F1, Exact
 from open_rl.rewards.verifier import Verifier
 
 VERIFIERS: dict[str, type[Verifier]] = {

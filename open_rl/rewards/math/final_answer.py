@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from open_rl.rewards.math.spelling import BRACES, DOUBT, SCALE, TEXT, balanced, box_content
+from open_rl.rewards.math.spelling import BRACES, DOUBT, HEDGE, SCALE, TEXT, balanced, box_content
 
 _DELIMITED = re.compile(
     r"\$\$([^$]++)\$\$|\\\[((?:[^\\]|\\[^\[\]])*+)\\\]|\\\(((?:[^\\]|\\[^()])*+)\\\)"
@@ -34,10 +34,12 @@ _STATES = re.compile(
     re.IGNORECASE,
 )
 _DENIES = re.compile(r"(?:\bnot|n't|\bnever|\b(?:more|less) than)(?: be| equal(?: to)?)? \Z", re.I)
-_HEDGES = re.compile(
-    rf"(?:\W*+(?!so\b)\w++){{0,3}}?\W*+\b(?:{DOUBT})\b"
-    rf"(?:\W++(?:{DOUBT}|it|is|s|the|answer|else|even|rather|also|just)\b)*+\W*+",
-    re.IGNORECASE,
+_HEDGES = re.compile(rf"(?:\W*+(?!so\b)\w++){{0,3}}?\W*+{HEDGE}", re.IGNORECASE)
+_CONTINUES = re.compile(r"[-+*/=]|\\(?:times|cdot|div)")
+# A noun and its verb, as in "2 friends pay 18" but not "18 dollars for 9 eggs".
+_SUBJECT = re.compile(
+    r" [a-z]+s (?!(?:[a-z]{2}|for|from|per|with|and|after|over|since|because|when|each|every"
+    r"|across|during|using|within|given|among|into|before|until) )[a-z]+ "
 )
 _LISTS = re.compile(r" ?(?:[,;|/&]|,? and|vs\.?)? ?")
 _TRAILING_ASIDE = re.compile(
@@ -109,8 +111,10 @@ def _is_stated(mentions: list[_Mention], i: int) -> bool:
     if not states or (mention.before.endswith("\n") and re.match(r"[.)] \w", mention.after)):
         return False  # The second is the number of a step.
     following = mentions[i + 1].text if i + 1 < len(mentions) else ""
-    if following.startswith(tuple("-+*/=")) and re.fullmatch("[a-z /]{0,30}", mention.after):
+    if _CONTINUES.match(following) and re.fullmatch("[a-z /]{0,30}", mention.after):
         return False  # As in "the answer is 15 gallons * 8 = 120".
+    if following and "answer:" in states[0].lower() and _SUBJECT.fullmatch(mention.after):
+        return False
     # A mere "Answer:" also heads whole solutions.
     alone = i == len(mentions) - 1 or re.match(r"[^.\n]{0,20}[.\n]", mention.after)
     return bool(states["firm"] or (alone and not _is_working(mention.text)))

@@ -21,12 +21,22 @@ NOT_A_UNIT = (
     rf"(?!(?:{DOUBT}|{SCALE}|not|no|to|than|least|most|plus|minus|times \w+|over|squared"
     r"|cubed|factorial|half|halves|thirds?|fourths?|fifths?|tenths?|pi|sqrt|sin|cos|tan|log|ln)s?\b)"
 )
+_NUMERAL = (
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen"
+    "|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|infinity|itself"
+)
+# Some of them are harmless where no second number follows, as in "days to finish".
+_IN_PHRASE = (
+    rf"(?:(?<=[a-z] )(?:to|than)|times) (?!(?:{_NUMERAL})\b)(?=a |[A-Za-z]{{2}})|[a-z]++[ -]grade"
+)
 _SHORT_UNIT = r"(?:[ckm]?m|[km]?g|m?[lL]|ft|in|mi|yd|lbs?|oz|[ap]\.?m|hrs?|sq|st|nd|rd|th|[sh])"
 _POWER = r"(?: ?\^\{?[23]\}?)?"
 _UNIT = re.compile(
-    rf"(?<=[\d}}%)a-z.])(?:(?<!\\)(?:[ /]{NOT_A_UNIT}[^\W\d_]{{3,}}|(?<=[a-z]{{2}}) (?:a|an|of))"
+    rf"(?<=[\d}}%)a-z.])(?!(?<=times) (?:{_NUMERAL})\b)"
+    rf"(?:(?<!\\)(?:[ /]{NOT_A_UNIT}[^\W\d_]{{3,}}|(?<=[a-z]{{2}}) (?:a|an|of))"
     rf"|(?:[ /]|(?<=\d)){_SHORT_UNIT}(?: (?:squared|cubed))?|(?<=s) (?:squared|cubed)"
-    rf"| ?\\text ?\{{(?:[ ./()-]|{NOT_A_UNIT}[^\W\d_]++)*+\}}|[\u4e00-\u9fff]{{1,3}}){_POWER}\.?\Z"
+    rf"| ?\\text ?\{{(?:[ ./()-]|{_IN_PHRASE}|{NOT_A_UNIT}[^\W\d_]++)*+\}}"
+    rf"|[\u4e00-\u9fff]{{1,3}}){_POWER}\.?\Z"
 )
 CAPTION = re.compile(rf"\A(?:{NOT_A_UNIT}[^\W\d_]{{2,}}[:.]? )+")
 
@@ -53,7 +63,8 @@ def read_number(text: str) -> Number | None:
     found = _NUMBER.fullmatch(text)
     if not found:
         bare = without_units(unwrapped(without_units(text)))
-        found = _NUMBER.fullmatch(re.sub(r"^(?:[({]|\\\{)(.*?)(?:\\\}|[)}])$", r"\1", bare))
+        # Between brackets, a comma parts the members of a tuple or a set.
+        found = _NUMBER.fullmatch(re.sub(r"^(?:[({]|\\\{)([^,]*?)(?:\\\}|[)}])$", r"\1", bare))
     if not found:
         return None
     top, bottom = (

@@ -34,11 +34,18 @@ _SPELLINGS = [
         (r"\\(?:begin|end)\{(?:align|equation|gather)[a-z*]*+\}|&(?= ?=)", ""),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\fbox", r"\\boxed"),
+        (
+            rf"\\(?:boldsymbol|bm\b|(?:text)?color\{{\w++\}}) ?(?:\{{((?:[^{{}}]|{BRACES})*+)\}})?",
+            r"\1",
+        ),
+        (rf"\\phantom{BRACES}", ""),
         (r"\\(?:text(?:bf|it|rm|normal)|math(?:rm|bf|it)|mbox)\b", r"\\text"),
         (r"\\text\{([ei])\}", r" \1"),
         (r"\\frac\{\\text\{([a-z ]++)\}\}\{\\text\{([a-z ]++)\}\}", r"\\text{\1/\2}"),
         (r"\\(?<!\\\\)(?:[,;: ]|q?quad)|~|[\t\r]", " "),
         (r"  +", " "),
+        (r"(?<=\\boxed\{) ?(?:\?++|\\text\{\?++\}|\\square|\\[lc]?dots) ?(?=\})", ""),  # A blank.
+        (r"(?:^|(?<=\\boxed\{))\\text\{ ?\([A-E]\) ?\} ?(?=[-\d]|\\(?!text))", ""),  # AMC's label.
         (r"\{,\}", ","),
         (r"(?<=\d):00(?= ?[ap]\.?m\b)", ""),
         (r"(?:\^ ?\\circ|\^\{\\circ\}|°|\\degree)(?: ?[CF]\b)?", ""),
@@ -55,6 +62,7 @@ _SPELLINGS = [
         (r"(?<![^\s$])-\\boxed\{", r"\\boxed{-"),
     ]
 ]
+_REPEATING = re.compile(r"(?<!\d)(\d{0,20}+)\.(\d{0,20}+)\\(?:overline|bar)\{(\d{1,50}+)\}")
 
 
 def normalise(text: str) -> str:
@@ -65,7 +73,14 @@ def normalise(text: str) -> str:
         text = re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text)
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
-    return text
+    return _REPEATING.sub(_as_fraction, text)
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """Never in lowest terms, so that a copy from the prompt does not count as a result."""
+    whole, fixed, period = decimal.groups()
+    top = int(whole + fixed + period) - int(whole + fixed or 0)
+    return rf"\frac{{{top * 10}}}{{{'9' * len(period)}{'0' * len(fixed)}0}}"
 
 
 @lru_cache(maxsize=4096)
@@ -96,3 +111,5 @@ SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**
 SCALES["trillion"] = 10**12
 SCALE = "|".join(SCALES)
 DOUBT = r"or|maybe|perhaps|possibly|alternatively|actually|(?:could|might) (?:also )?be"
+# What leads up to an alternative, such as "or maybe it is".
+HEDGE = rf"\b(?:{DOUBT})\b(?:\W++(?:{DOUBT}|it|is|s|the|answer|else|even|rather|also|just)\b)*+\W*+"

@@ -4,7 +4,7 @@ import re
 import string
 
 from open_rl.rewards.math.numbers import NOT_A_UNIT
-from open_rl.rewards.math.spelling import BOX, DOUBT, find_boxes, unwrapped
+from open_rl.rewards.math.spelling import BOX, DOUBT, HEDGE, box_content, find_boxes, unwrapped
 
 
 def is_word(reference: str) -> bool:
@@ -30,7 +30,11 @@ def final_words(text: str) -> set[str]:
     last_line = re.sub(r"\\[()\[\]]", "", text).strip().rpartition("\n")[2]
     sentence = last_line.rpartition(". ")[2]
     boxes = find_boxes(text)
-    if re.search(rf"\b(?:{DOUBT})\b", BOX.sub("", sentence), re.IGNORECASE):
+    # Before a box, a doubt counts only if it leads up to the box.
+    box = next((box for box in BOX.finditer(sentence) if box_content(box[1])), None)
+    lead = sentence[: box.start()] if box else ""
+    hedged = re.search(rf"(?!actually){HEDGE}\Z", unwrapped(lead)[-80:], re.IGNORECASE)
+    if hedged or re.search(rf"\b(?:{DOUBT})\b", BOX.sub("", sentence[len(lead) :]), re.IGNORECASE):
         return set()
     answers = boxes or re.split(r"\b(?:is|are|was|were|be)\b:?|:|####", sentence)[-1:]
     return {as_words(answer.rpartition("=")[2]) for answer in answers}
