@@ -617,3 +617,8 @@ def test_only_verifiers_of_the_answer_need_a_reference():
     needs = [True] * 4 + [False] * 2
     assert [verifier.problem({}) is not None for verifier in verifiers] == needs
     assert [verifier.judges_answer for verifier in verifiers] == needs
+
+
+def test_math_tells_the_bases_of_numbers_apart():
+    replies = ["\\boxed{52_{8}}", "\\boxed{52_9}"]
+    assert [Math().judge(Reply(text), {"answer": "52_8"}).reward for text in replies] == [1, 0]

@@ -43,6 +43,8 @@ def same_expression(answer: str, reference: str) -> bool:
         answer = exact
     if squashed(answer) == squashed(reference):
         return True
+    if len(set(re.findall(r"\d_\{?(\d+)", f"{answer} {reference}"))) > 1:
+        return False  # math-verify drops the base of a number, as in 52_8.
     wanted, given = _parse(reference), _parse(answer)
     if wanted is None:
         raise RewardError(f"the reference answer {reference[:80]!r} cannot be read as mathematics")
