@@ -27,8 +27,11 @@ def with_a_process(row: dict) -> bool:
     return subprocess.run([sys.executable, "-I", "-S", "-c", program]).returncode == 0
 
 
-def compare(reward: str, path: str, solution: str, loop: Callable[[dict], bool]) -> dict:
+def compare(
+    reward: str, path: str, solution: str, copies: int, loop: Callable[[dict], bool]
+) -> dict:
     rows = [row | {"completion": row[solution]} for _, row in read_rows(DataSource(path=path), "")]
+    rows *= copies
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "rows.jsonl")
         file.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -51,5 +54,6 @@ def compare(reward: str, path: str, solution: str, loop: Callable[[dict], bool])
 
 if __name__ == "__main__":
     gsm8k, humaneval = sys.argv[1:]
-    print(json.dumps(compare("math", gsm8k, "answer", with_math_verify)))
-    print(json.dumps(compare("code", humaneval, "canonical_solution", with_a_process)))
+    for copies in (1, 10):
+        print(json.dumps(compare("math", gsm8k, "answer", copies, with_math_verify)))
+        print(json.dumps(compare("code", humaneval, "canonical_solution", copies, with_a_process)))
