@@ -76,7 +76,9 @@ class Episode:
     score: Score = field(default_factory=Score)
     # Where a turn's context does not extend the tokens so far, a further sequence begins.
     forks: list["Episode"] = field(default_factory=list)
-    # With tools or an environment, all that follows the task's prompt.
+    # The task's prompt with what an environment has added to it, if anything.
+    prompt: list[Message] | None = None
+    # With tools or an environment, all that follows the prompt.
     messages: list[Message] = field(default_factory=list)
     turns: int = 1
     # The limit that truncated it: tokens, turns or time.

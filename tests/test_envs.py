@@ -197,10 +197,23 @@ def test_the_env_in_the_manual_sums_its_rewards(plan):
         example("class Guess"), [{"seed": 1}], env="MINE:Guess", reward=[], rollout={"max_turns": 3}
     )
     won, lost = episodes(game, ["50", "no idea", "18"], ["1", "2", "3"])
-    assert [m["content"] for m in won.messages[1:4]] == ["50", "Lower.", "no idea"]
+    assert [m["content"] for m in won.messages[:3]] == ["50", "Lower.", "no idea"]
     assert (won.score.reward, won.truncated) == (pytest.approx(0.8), False)
     assert (lost.score.parts, lost.limit) == ({"env": pytest.approx(-0.3)}, "turns")
     assert game.model.tokenizer.decode(won.prompt_ids).count("from 1 to 100") == 1
+
+
+def test_what_reset_adds_is_part_of_the_prompt_that_a_reward_gets(plan):
+    source = example("class Guess") + (
+        "def f(prompts, completions, log_extra):\n"
+        " log_extra('seen', [[p, c[0]] for p, c in zip(prompts, completions)])\n"
+        " return [0] * len(prompts)"
+    )
+    game = plan(source, [{"seed": 1, "question": "Hi."}], env="MINE:Guess", reward="MINE:f")
+    assert episodes(game, ["18"])[0].score.extra["seen"] == [
+        [{"role": "user", "content": "Hi.\n\nGuess my number, from 1 to 100."}],
+        {"role": "assistant", "content": "18"},
+    ]
 
 
 STATEFUL = """
@@ -374,7 +387,7 @@ def test_reasoning_gym_plays_through_the_config(plan):
     env = {"name": "reasoning_gym", "options": {"task": "chain_sum", "config": {"max_terms": 2}}}
     gym = plan(data={"train": "seeds:0-1"}, env=env, reward=[])
     (first,) = episodes(gym, ["?"])
-    a, sign, b = first.messages[0]["content"].split(":")[1].split()[:3]
+    a, sign, b = first.prompt[0]["content"].split(":")[1].split()[:3]
     right, other = episodes(gym, *[[f"<answer>{int(a) + int(sign + b)}</answer>"]] * 2)
     assert (first.score.reward, right.score.reward) == (0, 1) and other.score.reward < 1
 

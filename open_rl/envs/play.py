@@ -86,13 +86,13 @@ class Playground:
         episode = turns.episode
         opening, own_tools = await seat.open(task.columns)
         assert not isinstance(task.prompt, str)
-        conversation = conversation_of([*task.prompt, *opening], task.columns, self.tools)
+        episode.prompt = _joined(task.prompt, opening) if opening else None
+        conversation = conversation_of(episode.prompt or task.prompt, task.columns, self.tools)
         conversation.tools = [*(conversation.tools or ()), *own_tools]
         if not any(message["role"] == "user" for message in conversation.messages):
             raise EnvError(f"{task.origin} has no prompt, and `reset` returned none")
         transcript, parse = Transcript(self._chat, conversation), self._parser(conversation)
         offered = [tool_name(schema) for schema in conversation.tools]
-        episode.messages += opening
         while True:
             turn = await turns.sample(transcript.context())
             text = self._text(turn)
@@ -153,6 +153,14 @@ class Playground:
 
     def _text(self, turn: Episode) -> str:
         return self._chat.decode(turn.reply_ids if turn.truncated else turn.reply_ids[:-1])
+
+
+def _joined(prompt: list[Message], opening: list[Message]) -> list[Message]:
+    """Many templates refuse two user messages in a row."""
+    if not (prompt and prompt[-1]["role"] == opening[0]["role"] == "user"):
+        return [*prompt, *opening]
+    both = f"{prompt[-1]['content']}\n\n{opening[0]['content']}"
+    return [*prompt[:-1], prompt[-1] | {"content": both}, *opening[1:]]
 
 
 def _as_message(content: str, calls: list[Call]) -> Message:

@@ -68,7 +68,7 @@ class Scorer:
         return {
             **{name: [task.columns.get(name)] * len(episodes) for name in self._columns},
             **{name: [episode.score.extra.get(name) for episode in episodes] for name in extra},
-            "prompts": [task.prompt] * len(episodes),
+            "prompts": [episode.prompt or task.prompt for episode in episodes],
             "completions": texts if isinstance(task.prompt, str) else messages,
             "completion_ids": [
                 [token for sequence in episode.sequences for token in sequence.reply_ids.tolist()]
@@ -81,7 +81,8 @@ class Scorer:
 def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
     opened = task.opens_reasoning if episode.opens_reasoning is None else episode.opens_reasoning
     text = OPEN * opened + episode.completion
-    return Reply(text, task.prompt, episode.length or None, max_tokens, episode.truncated)
+    prompt = episode.prompt or task.prompt
+    return Reply(text, prompt, episode.length or None, max_tokens, episode.truncated)
 
 
 def _combine(played: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:

@@ -41,7 +41,6 @@ def discard_from(folder: Path, first_step: int) -> None:
 def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
     # The prompt can be far longer than the replies, so only a group's first line has it.
     first = group.episodes[0].prompt_ids
-    prompt = {"prompt": group.task.prompt, "prompt_ids": first.tolist()}
     for sample, episode in enumerate(group.episodes):
         record = {
             "step": step,
@@ -57,10 +56,10 @@ def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
             "extra": episode.score.extra,
             "truncated": episode.truncated,
             "policy_versions": episode.policy_versions,
-            **(prompt if sample == 0 else {}),
             **_tokens(episode),
         }
-        if not np.array_equal(episode.prompt_ids, first):  # An environment may vary it.
+        if not (sample and np.array_equal(episode.prompt_ids, first)):  # An env may vary it.
+            record["prompt"] = episode.prompt or group.task.prompt
             record["prompt_ids"] = episode.prompt_ids.tolist()
         if episode.messages or episode.turns != 1:
             forks = [{"prompt_ids": f.prompt_ids.tolist(), **_tokens(f)} for f in episode.forks]
