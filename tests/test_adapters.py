@@ -144,11 +144,8 @@ def test_a_row_needs_a_seed(row):
 
 def test_a_missing_package_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
-    monkeypatch.setitem(sys.modules, "openenv.core.generic_client", None)
     with pytest.raises(OpenRLError, match=r'pip install "\.\[reasoning-gym\]"'):
         ReasoningGym("gcd")
-    with pytest.raises(OpenRLError, match=r'pip install "\.\[openenv\]"'):
-        OpenEnv("http://127.0.0.1")
 
 
 def guessing_app(mcp, max_sessions):
@@ -218,7 +215,7 @@ def guessing_app(mcp, max_sessions):
 
 
 @contextmanager
-def openenv_server(mcp=False, max_sessions=64, port=0):
+def openenv_server(mcp=False, max_sessions=64, port=0, **serving):
     """Gives the URL of a real OpenEnv server on loopback. Its game is to guess `seed % 10`.
 
     The action is {"guess": "3"}: 1 and done if right, else -0.25. With `mcp`, it is the tool
@@ -226,7 +223,9 @@ def openenv_server(mcp=False, max_sessions=64, port=0):
     """
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(guessing_app(mcp, max_sessions), log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(guessing_app(mcp, max_sessions), log_config=None, **serving)
+    )
     with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -343,6 +342,19 @@ def test_episodes_wait_for_a_full_server():
         assert asyncio.run(crowd(url)) == [1] * 12
 
 
+def test_a_session_outlasts_a_long_turn():
+    async def episode(url):
+        env = OpenEnv(url, "guess", timeout=1)
+        await env.reset({"seed": 3})
+        await asyncio.sleep(1.5)
+        feedback = await env.step("3")
+        await env.close()
+        return feedback.reward
+
+    with openenv_server(ws_ping_interval=0.1, ws_ping_timeout=0.8) as url:
+        assert asyncio.run(episode(url)) == 1
+
+
 def test_mcp_tools_give_text_rewards_and_done():
     async def episode(url):
         env = OpenEnv(url, observation_fields=["hint"])
@@ -364,15 +376,13 @@ def test_mcp_tools_give_text_rewards_and_done():
 
 @pytest.mark.parametrize("mcp", [False, True])
 def test_a_restarted_server_fails_the_episode(mcp):
-    from websockets import ConnectionClosed
-
     async def episode():
         with openenv_server(mcp) as url:
             env = OpenEnv(url)
             await env.reset({"seed": 13})
         with openenv_server(mcp, port=int(url.rpartition(":")[2])):
             await asyncio.sleep(0.05)  # The client learns that its socket is closed.
-            with pytest.raises(EnvError if mcp else ConnectionClosed):
+            with pytest.raises(EnvError, match="did not answer"):
                 await (env.tools[0].function(digit=3) if mcp else env.step('{"guess": "3"}'))
             await env.close()
 
