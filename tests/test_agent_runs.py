@@ -25,12 +25,12 @@ def test_later_turns_and_forks_agree_with_trainer_and_transformers(backend, tiny
     (tmp_path / "env.py").write_text(COUNTING)
     config = tiny.write_run(
         tmp_path,
-        tiny_model("qwen3"),
+        tiny_model("olmo2"),
         steps=3,
         reward=[],
         env=f"{tmp_path / 'env.py'}:Counting",
         data={"eval": None},
-        rollout={"max_tokens": 150, "max_turns": 3, "max_staleness": 0},
+        rollout={"max_tokens": 190, "max_turns": 3, "max_staleness": 0, "temperature": 2},
         actor={"backend": backend},
         trainer={"precision": "float32"},
     )
@@ -41,13 +41,13 @@ def test_later_turns_and_forks_agree_with_trainer_and_transformers(backend, tiny
         assert line["episode/turns"] > 1.5 and 0 < line["episode/forks"] < line["episode/turns"] - 1
         assert line["tokens/trained"] == line["tokens/sampled"]
     saved = tiny.read_jsonl(tmp_path / "run/rollouts/step_000001.jsonl")
-    model = reference.load(tiny_model("qwen3"))
+    model = reference.load(tiny_model("olmo2"))
     prompts = {record["group"]: record["prompt_ids"] for record in saved if not record["sample"]}
     for record in saved:
         assert tiny.undocumented(record) == []
         for one in [{"prompt_ids": prompts[record["group"]]} | record, *record["forks"]]:
             fields = map(one.get, ("prompt_ids", "reply_ids", "logprobs", "tool_mask"))
-            assert reference.gap(model, Episode(*fields)) < 1e-3
+            assert reference.gap(model, Episode(*fields), 2) < 1e-3
     assert tiny.undocumented(metrics[0]) == []
 
 
