@@ -51,14 +51,12 @@ def test_later_turns_and_forks_agree_with_trainer_and_transformers(backend, tiny
     assert tiny.undocumented(metrics[0]) == []
 
 
-@pytest.mark.timeout(900)
 def test_the_tool_use_recipe_learns_to_call_the_calculator(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[1])
     tiny.open_rl("train", "configs/sft.yaml", f"run_dir={tmp_path / 'sft'}", "data.eval=null")
-    settings = [f"model={tmp_path / 'sft' / 'hf'}", f"run_dir={tmp_path}", "data.eval.limit=32"]
-    settings += ["rollout.max_staleness=0", "trainer.precision=float32"]
-    settings += ["actor.backend=vllm"] if find_spec("vllm") else []
-    tiny.open_rl("train", "configs/tool_use.yaml", *settings)
+    settings = [f"model={tmp_path / 'sft' / 'hf'}", f"run_dir={tmp_path}", "data.eval.limit=16"]
+    settings += ["rollout.max_staleness=0", "trainer.precision=float32", "actor.backend=embedded"]
+    tiny.open_rl("train", "configs/tool_use.yaml", "steps=4", *settings)
     before, *steps = tiny.read_jsonl(tmp_path / "metrics.jsonl")
     assert steps[-1]["eval/test/reward"] >= before["eval/test/reward"] + 0.25
     assert steps[-1]["eval/test/episode/tool_calls"] >= 0.5

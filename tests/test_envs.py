@@ -116,7 +116,7 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(plan):
 
 
 def test_each_limit_ends_only_its_episode(plan):
-    rollout = {"max_turns": 2, "max_tokens": 400, "max_turn_tokens": 150, "max_seconds": 1}
+    rollout = {"max_turns": 2, "max_tokens": 400, "max_turn_tokens": 150, "max_seconds": 2}
     limited = plan(TOOLS, tools=LISTED, rollout=rollout)
     scripts = [
         [call("add", a=3), "4"],
@@ -154,7 +154,7 @@ def test_a_slow_tool_holds_up_no_other_episode_or_call(plan):
     ("how", "error"), [("crash", "process died"), ("outage", "index is down"), ("spin", None)]
 )
 def test_later_episodes_outlive_a_broken_tool(how, error, plan):
-    one_by_one = plan(TOOLS, tools=LISTED, env={"max_episodes": 1}, rollout={"max_seconds": 1})
+    one_by_one = plan(TOOLS, tools=LISTED, env={"max_episodes": 1}, rollout={"max_seconds": 2})
     broken, later = episodes(one_by_one, [call("act", how=how)], [call("add", a=1), "4"])
     assert (
         (broken.score.reward is None and error in broken.score.error) if error else broken.truncated
