@@ -115,7 +115,7 @@ def _plan_training(args: argparse.Namespace) -> tuple["Plan", "RunDir"]:
     run_dir.require_same_prompts(plan.prompts_digest)
     if plan.skipped_prompts:
         say(f"Leaving out {plan.skipped_prompts:,} training prompts that are too long.")
-    for line in report_overlap(plan.train, plan.eval):
+    for line in report_overlap(plan.train, plan.eval, env=bool(config.env.name)):
         say(line)
     return plan, run_dir
 

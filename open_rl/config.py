@@ -88,7 +88,8 @@ class DataSource(Section):
 
     @property
     def label(self) -> str:
-        return self.name or PurePath(self.path.removesuffix(".gz")).stem.partition(":")[0]
+        path = "seeds" if self.path.startswith("seeds:") else self.path
+        return self.name or PurePath(path.removesuffix(".gz")).stem
 
 
 class DataConfig(Section):

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pandas as pd
@@ -75,6 +77,31 @@ def test_a_row_that_cannot_be_scored_is_named_before_any_is(score):
         "line 5: ",
     ]:
         assert cause in error
+
+
+def test_the_judge_and_the_shape_rewards_run_in_their_workers(score):
+    class Grader(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = self.rfile.read(int(self.headers["Content-Length"]))
+            verdict = "Score: 8" if b"Paris" in asked else "No idea."
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            choice = {"message": {"content": verdict}, "finish_reason": "stop"}
+            self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+    rows = [
+        {"prompt": "Where? <think>", "completion": text, "completion_ids": [5] * 9}
+        for text in ("Hm.</think>Paris", "Hm.</think>Rome")
+    ]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Grader) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        judge = json.dumps({"name": "judge", "options": {"url": url, "model": "m"}})
+        overlong = "{name: overlong, options: {max_tokens: 10}}"
+        rewards, _ = score(rows, "--reward", judge, "--reward", "format", "--reward", overlong)
+        server.shutdown()
+    assert rewards == [pytest.approx(0.8 + 1 - 0.5), None]
 
 
 def test_every_gsm8k_solution_passes(gsm8k, score):

@@ -5,28 +5,31 @@ from collections.abc import Mapping, Sequence
 from open_rl.episode import Task
 
 
-def report_overlap(train: Sequence[Task], evals: Mapping[str, Sequence[Task]]) -> list[str]:
+def report_overlap(
+    train: Sequence[Task], evals: Mapping[str, Sequence[Task]], env: bool
+) -> list[str]:
     """A line for each finding. Letter case, white space and system prompts do not count."""
     first: dict[int, Task] = {}
     repeats = [
         (task, original)
         for task in train
-        if (original := first.setdefault(_fingerprint(task), task)) is not task
+        if (original := first.setdefault(_fingerprint(task, env), task)) is not task
     ]
     lines = [_describe("train", repeats, len(train), "repeat an earlier one")]
     for name, tasks in evals.items():
-        leaks = [(task, first[key]) for task in tasks if (key := _fingerprint(task)) in first]
+        leaks = [(task, first[key]) for task in tasks if (key := _fingerprint(task, env)) in first]
         lines.append(_describe(f"eval/{name}", leaks, len(tasks), "are also trained on"))
     return [line for line in lines if line]
 
 
-def _fingerprint(task: Task) -> int:
+def _fingerprint(task: Task, by_seed: bool) -> int:
     if isinstance(task.prompt, str):
         text = task.prompt
     else:
         text = " ".join(m["content"] for m in task.prompt if m["role"] in ("user", "tool"))
-    # Where an environment writes the prompt, the row decides it.
-    return hash(" ".join((text or repr(task.columns)).casefold().split()))
+    # An environment builds its problem from the row, and above all from its seed.
+    words = (text or repr(task.columns)).casefold().split()
+    return hash((*words, repr(task.columns.get("seed")) if by_seed else None))
 
 
 def _describe(name: str, pairs: list[tuple[Task, Task]], total: int, finding: str) -> str:
