@@ -29,7 +29,7 @@ class Task:
     origin: str
     prompt: Prompt
     columns: dict[str, Any]
-    prompt_ids: np.ndarray
+    prompt_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     # The prompt ends in <think>, as R1's template makes it, so a reply starts inside that block.
     opens_reasoning: bool = False
     # Names it in the metrics.
@@ -100,6 +100,10 @@ class Episode:
     @property
     def sequences(self) -> list["Episode"]:
         return [self, *self.forks]
+
+    @property
+    def interactive(self) -> bool:
+        return bool(self.messages) or self.turns != 1
 
     @property
     def token_ids(self) -> np.ndarray:

@@ -54,6 +54,11 @@ def listing(problems: Sequence[str], most: int = 10) -> str:
     return "".join(f"\n  {line}" for line in [*problems[:most], *rest])
 
 
+def refuse_bad_rows(problems: Sequence[str]) -> None:
+    if problems:
+        raise DataError(f"bad rows in the data:{listing(problems)}")
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A hint that names the closest choice, or all of them if none is close."""
     choices = list(choices)

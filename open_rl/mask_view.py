@@ -12,7 +12,7 @@ from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
 from open_rl.data.tasks import TaskReader
 from open_rl.episode import Episode
-from open_rl.errors import DataError, listing
+from open_rl.errors import refuse_bad_rows
 from open_rl.terminal import console, printable
 
 
@@ -20,8 +20,7 @@ def show_masks(source: DataSource, chat: Chat, *, as_json: bool) -> None:
     """Prints nothing if a row is bad, so that line n of the JSON is always row n."""
     reader = TaskReader(chat, DataConfig(), supervised=True)
     tasks = list(reader.read(source, "train"))
-    if reader.problems:
-        raise DataError(f"bad rows in the data:{listing(reader.problems)}")
+    refuse_bad_rows(reader.problems)
     for task in tasks:
         assert task.demonstration
         if as_json:

@@ -16,7 +16,7 @@ from open_rl.data.tasks import TaskReader
 from open_rl.envs.play import Playground
 from open_rl.envs.turns import Limits
 from open_rl.episode import Task
-from open_rl.errors import ConfigError, DataError, listing
+from open_rl.errors import ConfigError, refuse_bad_rows
 from open_rl.model.source import ModelSource
 from open_rl.rehearsal import rehearse
 from open_rl.rewards.routing import AUTO, Reward, idle, resolve_rewards, unjudgeable
@@ -143,8 +143,7 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         reader.problems += unjudgeable(configs, rewards, tasks, has_env)
         if training and not reader.problems:
             reader.problems += idle(rewards, tasks)
-    if reader.problems:
-        raise DataError(f"bad rows in the data:{listing(reader.problems)}")
+    refuse_bad_rows(reader.problems)
     plan = Plan(config, model, train, list(map(len, sources)), evals, rewards, skipped)
     if config.trainer.pack_length and config.trainer.pack_length < plan.longest_trained:
         raise ConfigError(

@@ -19,7 +19,6 @@ from open_rl.errors import DataError, nearest
 from open_rl.reasoning import is_open, unclosed_reasoning
 
 _ROWS_PER_TOKENISER_CALL = 1024
-_NO_IDS = np.empty(0, np.int32)
 
 
 @dataclass
@@ -48,7 +47,7 @@ class TaskReader:
                 try:
                     columns = rows.parse_columns(row)
                     dataset = source.name or "+".join(rows.dataset_names(columns)) or label
-                    task = Task(origin, "", columns, _NO_IDS, dataset=dataset)
+                    task = Task(origin, "", columns, dataset=dataset)
                     texts.append(self._demonstrate(task) if self.supervised else self._pose(task))
                     tasks.append(task)
                 except DataError as error:

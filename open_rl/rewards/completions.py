@@ -17,14 +17,13 @@ from open_rl.data import rows
 from open_rl.data.cells import decoded
 from open_rl.data.files import read_rows
 from open_rl.episode import Episode, Prompt, Score, Task
-from open_rl.errors import DataError, RewardError, listing
+from open_rl.errors import DataError, RewardError, refuse_bad_rows
 from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
 from open_rl.rewards.routing import idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
 from open_rl.terminal import printable
 
 _IN_FLIGHT = 256
-_NO_IDS = np.empty(0, np.int32)
 
 
 def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: bool) -> None:
@@ -44,8 +43,8 @@ def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: 
     rewards = resolve_rewards(configs, tasks)
     if not (pairs or problems):
         raise DataError(f"{source.path}: has no rows")
-    if problems := problems + unjudgeable(configs, rewards, tasks, False) or idle(rewards, tasks):
-        raise DataError(f"bad rows in the data:{listing(problems)}")
+    refuse_bad_rows(problems + unjudgeable(configs, rewards, tasks, env=False))
+    refuse_bad_rows(idle(rewards, tasks))
     columns = dict.fromkeys(name for task in tasks for name in task.columns)
     asyncio.run(_report(Scorer(rewards, list(columns), steps=0), pairs, as_json))
 
@@ -107,4 +106,4 @@ def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
         episode.messages = completion
         prompt = prompt or []
     opened = isinstance(prompt, str) and bool(unclosed_reasoning(prompt))
-    return Task(origin, prompt, columns, _NO_IDS, opened), episode
+    return Task(origin, prompt, columns, opens_reasoning=opened), episode

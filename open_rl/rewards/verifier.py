@@ -21,7 +21,6 @@ class Reply:
     # The length of the whole episode after its prompt, and the limit on that, where known.
     tokens: int | None = None
     max_tokens: int | None = None
-    truncated: bool = False
 
     @property
     def answer(self) -> str:

@@ -79,7 +79,7 @@ def _by_dataset(groups: Sequence[Group]) -> dict[str, float]:
 
 def _interaction(episodes: Sequence[Episode]) -> dict[str, float]:
     """Means per episode; nothing where all are single turns."""
-    if not any(episode.messages or episode.turns != 1 for episode in episodes):
+    if not any(episode.interactive for episode in episodes):
         return {}
 
     def of(episode: Episode) -> dict[str, float]:

@@ -61,7 +61,7 @@ def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
         if not (sample and np.array_equal(episode.prompt_ids, first)):  # An env may vary it.
             record["prompt"] = episode.prompt or group.task.prompt
             record["prompt_ids"] = episode.prompt_ids.tolist()
-        if episode.messages or episode.turns != 1:
+        if episode.interactive:
             forks = [{"prompt_ids": f.prompt_ids.tolist(), **_tokens(f)} for f in episode.forks]
             record |= {"messages": episode.messages, "limit": episode.limit, "forks": forks}
         yield record
