@@ -158,4 +158,5 @@ class Group:
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
+    first = (a[:length] != b[:length]).tobytes().find(1)
+    return length if first < 0 else first

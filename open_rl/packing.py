@@ -1,16 +1,18 @@
 """Lays episodes out as rows of token trees, so that a shared prefix is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from open_rl.episode import Episode, common_prefix
 
-# For each row, the index of each of its sequences, and the depth at which that branches off.
-_Rows = list[list[tuple[int, int]]]
+# Only so many rows take more sequences, which keeps the time linear. The fullest closes first.
+_OPEN_ROWS = 16
 
 
 @dataclass
@@ -40,21 +42,23 @@ class PackedBatch:
         return np.bincount(self.response_masks, minlength=episodes + 1)[1:]
 
 
-class _Branch(NamedTuple):
-    """The tokens of one episode from `depth` on; those before are already in the row."""
-
-    depth: int
+class _Sequence(NamedTuple):
+    # Its tokens' bytes. Their sorted order is depth-first order.
+    key: bytes
     tokens: np.ndarray
-    owners: np.ndarray
-    logprobs: np.ndarray
-
-
-class _Shape(NamedTuple):
-    length: int
-    # With the sequence before it.
-    common: int
     # A trained token carries one episode's id, so sharing stops before the first.
     first_trained: int
+    owner: int
+    episode: Episode
+
+
+@dataclass(slots=True)
+class _Row:
+    room: int
+    # Each of its sequences, and the depth at which that branches off the one before.
+    branches: list[tuple[_Sequence, int]]
+    # How many tokens the last of them has in common with the sequence being placed.
+    common: int = 0
 
 
 def pack_sequences(
@@ -64,61 +68,15 @@ def pack_sequences(
 
     They are filled evenly up to a `multiple` in number, as far as there are sequences to spread.
     """
-    sequences = [_flatten(s, i) for i, episode in enumerate(episodes) for s in episode.sequences]
-    # Sorted order is depth-first order: each sequence branches off the one before it.
-    sequences = sorted((s for s in sequences if s.owners.any()), key=lambda s: s.tokens.tobytes())
-    shapes, previous = [], np.empty(0, np.int32)
-    for _, tokens, owners, _ in sequences:
-        if len(tokens) > pack_length:
-            raise ValueError(f"an episode of {len(tokens)} tokens exceeds packs of {pack_length}")
-        shapes.append(_Shape(len(tokens), common_prefix(previous, tokens), int(owners.argmax())))
-        previous = tokens
-    rows = _assign(shapes, pack_length)
+    sequences = sorted(_trained_sequences(episodes), key=attrgetter("key"))
+    if (longest := max((len(s.tokens) for s in sequences), default=0)) > pack_length:
+        raise ValueError(f"an episode of {longest} tokens exceeds packs of {pack_length}")
+    commons = [0, *(common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences))]
+    assign = partial(_assign, sequences, commons)
+    rows = assign(pack_length)
     if multiple > 1 and rows:
-        rows = _spread(shapes, rows, len(rows) + -len(rows) % multiple, pack_length)
-    return [
-        _lay_out([_from_depth(sequences[i], depth) for i, depth in row], pack_length if pad else 0)
-        for row in rows
-    ]
-
-
-def _assign(shapes: list[_Shape], capacity: int) -> _Rows:
-    """Each sequence goes to the row that has room and shares the most with it."""
-    rows: _Rows = []
-    room = np.full(len(shapes) + 1, capacity)
-    # How many tokens the sequence at hand has in common with the last one in each row.
-    common = np.zeros_like(room)
-    for index, shape in enumerate(shapes):
-        candidates = slice(len(rows) + 1)  # Every row so far, and a new one.
-        common[candidates] = np.minimum(common[candidates], shape.common)
-        depths = np.minimum(common[candidates], shape.first_trained)
-        fits = shape.length - depths <= room[candidates]
-        fits[-1] = True
-        row = int(np.where(fits, depths, -1).argmax())
-        if row == len(rows):
-            rows.append([])
-        rows[row].append((index, int(depths[row])))
-        room[row] -= shape.length - depths[row]
-        common[row] = shape.length
-    return rows
-
-
-def _spread(shapes: list[_Shape], rows: _Rows, count: int, capacity: int) -> _Rows:
-    """Finds, to within 2%, the least capacity at which `count` rows are enough."""
-    low = sum(shapes[i].length - depth for row in rows for i, depth in row) // count
-    while capacity - low > max(1, capacity // 50):
-        middle = (low + capacity) // 2
-        if len(tried := _assign(shapes, middle)) <= count:
-            rows, capacity = tried, middle
-        else:
-            low = middle
-    return rows
-
-
-def _from_depth(sequence: _Branch, depth: int) -> _Branch:
-    return _Branch(
-        depth, sequence.tokens[depth:], sequence.owners[depth:], sequence.logprobs[depth:]
-    )
+        rows = _spread(assign, rows, len(rows) + -len(rows) % multiple, pack_length)
+    return [_lay_out(row.branches, pack_length if pad else 0) for row in rows]
 
 
 def empty_pack(length: int) -> PackedBatch:
@@ -126,26 +84,71 @@ def empty_pack(length: int) -> PackedBatch:
     return _lay_out([], length)
 
 
-def _flatten(episode: Episode, index: int) -> _Branch:
-    tokens, trained = episode.token_ids, np.flatnonzero(episode.trained)
-    owners, logprobs = np.zeros(len(tokens), np.int64), np.zeros(len(tokens), np.float32)
-    owners[len(episode.prompt_ids) + trained] = index + 1
-    logprobs[len(episode.prompt_ids) + trained] = episode.logprobs[trained]
-    return _Branch(0, tokens, owners, logprobs)
+def _trained_sequences(episodes: Sequence[Episode]) -> Iterator[_Sequence]:
+    for owner, episode in enumerate(episodes, 1):
+        for sequence in episode.sequences:
+            masked = sequence.tool_mask is not None
+            if sequence.trained.any() if masked else len(sequence.reply_ids):
+                tokens = sequence.token_ids
+                first = len(sequence.prompt_ids) + (int(sequence.trained.argmax()) if masked else 0)
+                yield _Sequence(tokens.tobytes(), tokens, first, owner, sequence)
 
 
-def _lay_out(branches: list[_Branch], min_length: int) -> PackedBatch:
-    length = max(min_length, sum(len(branch.tokens) for branch in branches))
-    input_ids, documents, owners, positions = np.zeros((4, length), np.int64)
-    logprobs = np.zeros(length, np.float32)
-    start = document = 0
-    for branch in branches:
-        span = slice(start, start + len(branch.tokens))
-        document += branch.depth == 0
-        input_ids[span], owners[span], logprobs[span] = branch[1:]
-        documents[span] = document
-        positions[span] = branch.depth + np.arange(len(branch.tokens))
-        start = span.stop
+def _assign(sequences: list[_Sequence], commons: list[int], capacity: int) -> list[_Row]:
+    """Each sequence goes to the open row that has room and shares the most with it."""
+    rows: list[_Row] = []
+    open_rows: list[_Row] = []
+    for sequence, common in zip(sequences, commons, strict=False):
+        length, limit, chosen, shared = len(sequence.tokens), sequence.first_trained, None, -1
+        for row in open_rows:  # The hottest loop here, so it makes no calls.
+            if row.common > common:
+                row.common = common
+            depth = row.common if row.common < limit else limit
+            if depth > shared and length - depth <= row.room:
+                chosen, shared = row, depth
+        if chosen is None:
+            open_rows = [row for row in open_rows if row.room > capacity // 200]
+            if len(open_rows) == _OPEN_ROWS:
+                del open_rows[int(np.argmin([row.room for row in open_rows]))]
+            chosen, shared = _Row(capacity, []), 0
+            rows.append(chosen)
+            open_rows.append(chosen)
+        chosen.branches.append((sequence, shared))
+        chosen.room, chosen.common = chosen.room - length + shared, length
+    return rows
+
+
+def _spread(
+    assign: Callable[[int], list[_Row]], rows: list[_Row], count: int, capacity: int
+) -> list[_Row]:
+    """Finds, to within 2%, the least capacity at which `count` rows are enough."""
+    low = sum(capacity - row.room for row in rows) // count
+    while capacity - low > max(1, capacity // 50):
+        middle = (low + capacity) // 2
+        if len(tried := assign(middle)) <= count:
+            rows, capacity = tried, middle
+        else:
+            low = middle
+    return rows
+
+
+def _lay_out(branches: list[tuple[_Sequence, int]], min_length: int) -> PackedBatch:
+    depths = np.array([depth for _, depth in branches], np.int64)
+    sizes = np.array([len(sequence.tokens) - depth for sequence, depth in branches], np.int64)
+    stops, used = sizes.cumsum(), sizes.sum()
+    input_ids, documents, owners, positions = np.zeros((4, max(min_length, used)), np.int64)
+    documents[:used] = (depths == 0).cumsum().repeat(sizes)
+    positions[:used] = np.arange(used) + (depths + sizes - stops).repeat(sizes)
+    logprobs = np.zeros(len(input_ids), np.float32)
+    for ((_, tokens, first, owner, episode), depth), stop in zip(
+        branches, stops.tolist(), strict=True
+    ):
+        input_ids[stop - len(tokens) + depth : stop] = tokens[depth:]
+        tail = len(tokens) - first
+        logprobs[stop - tail : stop] = episode.logprobs[-tail:]
+        masked = episode.tool_mask is not None
+        owners[stop - tail : stop] = owner * episode.trained[-tail:] if masked else owner
+    logprobs[owners == 0] = 0
     ends, parents = _link_trees(documents, positions)
     return PackedBatch(input_ids, documents, owners, positions, logprobs, ends, parents)
 
@@ -159,18 +162,20 @@ def _link_trees(
     attention_masks: np.ndarray, positions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each token's subtree end and parent. Padding sees only itself."""
-    index = np.arange(len(positions))
-    ends, parents = index + 1, np.full_like(index, -1)
-    path = np.empty_like(index)  # The tokens from the root to the end of the latest branch.
-    for first, last in pairwise(document_boundaries(attention_masks)):
-        ends[first:last] = last
-        forks = first + 1 + np.flatnonzero(np.diff(positions[first:last]) != 1)
-        height = 0
-        for start, stop in pairwise([first, *forks, last]):
-            depth = positions[start]
-            ends[path[depth:height]] = start
-            height = depth + stop - start
-            path[depth:height] = index[start:stop]
-            parents[start] = path[depth - 1] if depth else -1
-            parents[start + 1 : stop] = index[start : stop - 1]
+    ends = np.arange(1, len(positions) + 1)
+    parents = np.where(positions > 0, ends - 2, -1)
+    forks = np.flatnonzero((positions[1:] != positions[:-1] + 1) & (positions[1:] > 0)) + 1
+    starts = np.union1d(document_boundaries(attention_masks), forks)
+    path: list[tuple[int, int, int]] = []  # Runs from the root down: start, stop, first depth.
+    depths = [*positions[starts[:-1]].tolist(), 0]  # The end of the last closes it, as a root does.
+    for (start, stop), depth in zip(pairwise([*starts.tolist(), 0]), depths, strict=False):
+        while path:
+            first, last, top = path.pop()
+            cut = first + max(0, depth - top)
+            ends[cut:last] = start
+            if cut > first:
+                parents[start] = cut - 1
+                path.append((first, cut, top))
+                break
+        path.append((start, stop, depth))
     return ends, parents
