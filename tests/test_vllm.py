@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -63,12 +64,12 @@ def test_a_real_model_keeps_parity_through_weight_updates(tmp_path):
 
 
 async def check_updates(pool, plan, device, folder):
-    """Each parameter in turn, then an update among replies in flight."""
+    """Each parameter in turn, then an update between two turns, then among replies in flight."""
     model, prompt = reference.load(plan.model.folder), plan.train[0].prompt_ids
     assert len(prompt) > 32
 
-    async def gap():
-        episode = await pool.generate(prompt, Sampling(4, (), 0.7), 0, Home())
+    async def gap(context=prompt, home=None):
+        episode = await pool.generate(context, Sampling(4, (), 0.7), 0, home or Home())
         return reference.gap(model, episode, 0.7)
 
     await reference.update(pool, model, 0, folder, device)
@@ -77,6 +78,14 @@ async def check_updates(pool, plan, device, folder):
         assert await gap() > 1e-3  # This also warms the prefix cache with the old weights.
         await reference.update(pool, model, version, folder, device)
         assert await gap() < 1e-3
+
+    home, history, version = Home(), np.tile(prompt, 2)[:66], version + 1
+    await gap(history, home)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    await reference.update(pool, model, version, folder, device)
+    assert await gap(history, home) > 1e-3  # It did not compute its history again.
+    assert await gap(history) < 1e-3
 
     replies = [pool.generate(prompt, Sampling(n, ()), 0, Home()) for n in [1, *[200] * 8]]
     jobs = [asyncio.create_task(reply) for reply in replies]

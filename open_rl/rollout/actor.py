@@ -93,16 +93,15 @@ class Actor:
         await self.post(route, {key: f"{self.id}-{version}"})
         self.version = version
 
-    async def generate(self, prompt_ids: np.ndarray, sampling: Sampling) -> Episode:
+    async def generate(self, prompt_ids: np.ndarray, sampling: Sampling, oldest: int) -> Episode:
         """Sends no seed: a generator per request would slow every decoding step."""
-        version, parameters = self.version, asdict(sampling)
-        assert version is not None
+        parameters = asdict(sampling)
         parameters["stop_token_ids"] = parameters.pop("stop_ids")
         request = {
             "token_ids": prompt_ids.tolist(),
             "sampling_params": {**parameters, "logprobs": 0, "detokenize": False},
-            # The prefix cache outlives an update, so each version gets a cache of its own.
-            "cache_salt": f"{self.id}-{version}",
+            # The prefix cache outlives an update, and under this name holds nothing older.
+            "cache_salt": f"{self.id}-{oldest}",
         }
         self.requests += 1
         try:
@@ -115,7 +114,7 @@ class Actor:
         if not all(name.startswith(f"{self.id}-") for name in used):
             raise self.give_up("answered with weights that this run did not give it")
         logprobs = np.array([entry["logprob"] for entry in choice["logprobs"]["content"]])
-        versions = (version, int(used[-1].removeprefix(f"{self.id}-")))
+        versions = (oldest, int(used[-1].removeprefix(f"{self.id}-")))
         return Episode(prompt_ids, choice["token_ids"], logprobs, policy_versions=versions)
 
     async def post(self, route: str, body: Any = None) -> Any:

@@ -69,9 +69,10 @@ class ActorPool:
                     await self._changed.wait()
             if home.actor not in serving:
                 home.actor = min(serving, key=lambda actor: actor.requests)
+                home.version = home.actor.version
                 self._up.sort(key=lambda actor: actor is home.actor)  # Ties go round.
             with suppress(Lost):
-                return await home.actor.generate(prompt_ids, sampling)
+                return await home.actor.generate(prompt_ids, sampling, home.version)
 
     def _serving(self) -> list[Actor]:
         return [a for a in self._up if a.version is not None and not a.lost.done()]

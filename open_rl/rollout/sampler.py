@@ -24,6 +24,8 @@ class Home:
     """Shared by the requests of one group, to keep them where their prompt is cached."""
 
     actor: Any = None
+    # What that actor had when the group reached it. It names the group's prefix cache.
+    version: int = 0
 
 
 class Health(NamedTuple):
