@@ -111,7 +111,12 @@ async def test_every_gpu_of_every_actor_gets_every_bucket_through_restarts(wire)
 
     async def update(version):
         buckets = [{f"{i}.{j}": torch.randn(i + 1, 3).bfloat16() for j in "ab"} for i in range(3)]
-        await asyncio.to_thread(send, remote(pool), iter(buckets), version)
+
+        def gather():
+            assert all(had[-1].running.is_set() for had in servers)
+            yield from buckets
+
+        assert await asyncio.to_thread(send, remote(pool), gather(), version) > 0
         return {name: weight for bucket in buckets for name, weight in bucket.items()}
 
     def assert_all_hold(sent):

@@ -17,10 +17,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.multiprocessing import reductions
 
 import live
 import reference
 import tiny
+from fake_actors import FakeServer, pool_of, remote, scenario
 from open_rl import Rollouts, load_config, make_plan, size_run
 from open_rl.cluster.nodes import Job, Node
 from open_rl.config import ActorConfig
@@ -112,7 +114,7 @@ def test_every_parameter_reaches_a_warm_engine_that_only_this_user_can(tiny_mode
     plan = make_plan(load_config(config, ["rollout.max_tokens=200"]))
     sizing = size_run(plan)
 
-    async def scenario(private):
+    async def use(private):
         start = partial(start_server, plan, sizing, [Node(private=str(private))], tmp_path, 0)
         async with connected(start, sizing.transfer) as pool:
             await check_updates(pool, plan, sizing.trainer.device, tmp_path)
@@ -121,7 +123,7 @@ def test_every_parameter_reaches_a_warm_engine_that_only_this_user_can(tiny_mode
             assert {ip for ip, _ in live.listening(server.children(True))} <= {"127.0.0.1", "::1"}
 
     with private_folder() as private:
-        asyncio.run(scenario(private))
+        asyncio.run(use(private))
 
 
 def test_the_server_in_the_manual_takes_every_parameter_and_a_run(
@@ -146,14 +148,14 @@ def test_the_server_in_the_manual_takes_every_parameter_and_a_run(
     entry = ["vllm.entrypoints.launchers.api_server.entry", "--kv-cache-memory-bytes=50000000"]
     server = Job([*entry, *flags], env, tmp_path / "vllm.log", grace=5).start()
 
-    async def scenario():
+    async def use():
         async with connected(partial(users_server, url), "file") as pool:
             await check_updates(pool, plan, "cpu", tmp_path)
             await pool.pause()  # As a run that is killed in the middle of an update leaves it.
             await pool.load_weights({"paths": []})
 
     try:
-        asyncio.run(scenario())
+        asyncio.run(use())
         tiny.open_rl("train", config)
         assert not server.ended.is_set()
     finally:
@@ -183,20 +185,55 @@ def test_a_sampler_that_computes_another_model_stops_the_first_step(tiny_model, 
     assert not list((tmp_path / "run" / "checkpoints").iterdir())
 
 
-def test_the_cuda_ipc_message_is_one_that_vllm_reads(monkeypatch):
-    """Only its form: the handles themselves are covered where there is a GPU."""
-    from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
+@pytest.mark.parametrize("quantised", [False, True])
+@scenario
+async def test_vllm_unpacks_what_cuda_ipc_sends(quantised, monkeypatch):
+    """A handle is a place in a list here. Real ones are covered where there is a GPU."""
+    from vllm.model_executor.model_loader import reload
+
+    from open_rl.rollout.vllm_file_engine import WeightTransferEngineFactory
+
+    shared, received, server = [], {}, FakeServer()
+
+    def share(tensor):
+        shared.append(tensor)
+        return None, (len(shared) - 1,) * 7
 
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
-    monkeypatch.setattr(transfer, "reduce_tensor", lambda weight: (None, (weight.numel(),)))
-    cuda = Mock(**{"get_device_properties.return_value.uuid": "gpu-0"})
-    monkeypatch.setattr(transfer, "torch", Mock(cuda=cuda))
-    sampler = Mock()
-    transfer.by_cuda_ipc(sampler, [{"w": torch.zeros(2, 3, dtype=torch.bfloat16)}], 1)
-    _, (_, info), _ = (call.args for call in sampler.submit.call_args_list)
-    read = IPCWeightTransferUpdateInfo(**json.loads(json.dumps(info)))
-    assert (read.names, read.dtype_names, read.shapes) == (["w"], ["bfloat16"], [[2, 3]])
-    assert read.ipc_handles == [{"gpu-0": (6,)}]
+    monkeypatch.setattr(transfer, "reduce_tensor", share)
+    monkeypatch.setattr(reductions, "rebuild_cuda_tensor", lambda place, *_: shared[place])
+    monkeypatch.setattr(reload, "initialize_layerwise_reload", layerwise := Mock())
+    monkeypatch.setattr(torch.accelerator, "synchronize", Mock())
+    for name in ("current_device", "get_device_properties", "synchronize", "ipc_collect"):
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=Mock(uuid="gpu-0")))
+    model = torch.nn.Module()
+    model.load_weights = received.update
+    engine = WeightTransferEngineFactory.create_engine(
+        Mock(backend="ipc_in_place"), Mock(quant_config=quantised), torch.device("cpu"), model
+    )
+    steps = {
+        "/init_weight_transfer_engine": lambda init_info: engine.init_transfer_engine(
+            engine.parse_init_info(init_info)
+        ),
+        "/start_weight_update": engine.start_weight_update,
+        "/update_weights": engine.update_weights,
+        "/finish_weight_update": lambda weight_version: engine.finish_weight_update(),
+    }
+    server.hooks = {r: lambda body, f=f: asyncio.sleep(0, f(**body)) for r, f in steps.items()}
+    sent = [
+        {f"{n}.w": torch.randn(3, n).bfloat16().T, f"{n}.b": torch.randn(n).bfloat16()}
+        for n in (4, 2, 9)
+    ]
+
+    def buckets():
+        for bucket in sent:
+            assert server.running.is_set() == (bucket is sent[0])
+            yield bucket
+
+    async with pool_of(1, lambda _: server, "ipc") as (pool, _):
+        assert await asyncio.to_thread(transfer.by_cuda_ipc, remote(pool), buckets(), 1) > 0
+    torch.testing.assert_close(received, sent[0] | sent[1] | sent[2], atol=0, rtol=0)
+    assert len(shared) == 2 and layerwise.called == quantised
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -37,7 +38,8 @@ class ActorPool:
         self._all_or_none = transfer == "nccl"
         self._up: list[Actor] = []
         self._updating: list[Actor] = []
-        self._loading = False
+        self._loading, self._paused_at = False, 0.0
+        self._init_info = {"packed": True} if transfer == "ipc" else {}
         self._changed = asyncio.Condition()
         self._keepers: list[asyncio.Task[None]] = []
         self._losses: list[str] = []
@@ -81,6 +83,7 @@ class ActorPool:
         # Replies in flight keep their cache. Their logprobs are those that they were really
         # sampled with, so the importance weight stays right.
         self._updating, self._loading = list(self._up), False
+        self._paused_at = time.monotonic()
         await self._on_each(lambda actor: actor.post("/pause?mode=keep&clear_cache=false"))
         return {actor.id: actor.world_size for actor in self._updating}
 
@@ -101,12 +104,13 @@ class ActorPool:
 
         return await self._on_each(load, self._all_or_none)
 
-    async def resume(self, version: int) -> None:
+    async def resume(self, version: int) -> float:
         finish = ("/finish_weight_update", "weight_version", version)
         await self._on_each(lambda actor: actor.name_weights(*finish))
         self.version = version
         await self._on_each(lambda actor: actor.post("/resume"))
         await self._notify()
+        return time.monotonic() - self._paused_at
 
     async def _on_each(
         self, work: Callable[[Actor], Awaitable[Any]], all_or_none: bool = False
@@ -173,7 +177,7 @@ class ActorPool:
         if self._preloaded:
             await actor.name_weights("/update_weight_version", "new_version", 0)
         elif not self._all_or_none:
-            await actor.post("/init_weight_transfer_engine", {"init_info": {}})
+            await actor.post("/init_weight_transfer_engine", {"init_info": self._init_info})
 
     async def _notify(self) -> None:
         async with self._changed:

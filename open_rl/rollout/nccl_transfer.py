@@ -15,7 +15,7 @@ from vllm.distributed.weight_transfer.nccl_common import uid_init_process_group
 from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
 
 from open_rl.errors import ActorError
-from open_rl.rollout.transfer import Bucket, Remote, call, describe
+from open_rl.rollout.transfer import Bucket, Remote, call, describe, with_first_ready
 
 
 class NcclTransfer:
@@ -25,7 +25,9 @@ class NcclTransfer:
         self._members: dict[str, int] = {}
         self._group: Any = None
 
-    def __call__(self, sampler: Remote, buckets: Iterable[Bucket], version: int) -> None:
+    def __call__(self, sampler: Remote, buckets: Iterable[Bucket], version: int) -> float:
+        buckets = with_first_ready(buckets)
+        torch.cuda.synchronize()  # Or the pause would include the end of the optimizer's step.
         members, whole = call(sampler, "pause"), False
         try:
             if members and (members == self._members or self._join(sampler, members)):
@@ -33,7 +35,7 @@ class NcclTransfer:
         finally:
             if not whole:  # At once: anything that synchronises the GPU would wait for ever.
                 self.close()
-        call(sampler, "resume", version)
+        return call(sampler, "resume", version)
 
     def close(self) -> None:
         """Also frees a broadcast that waits for a lost actor."""

@@ -62,4 +62,5 @@ class Sampler(Protocol):
     async def load_weights(self, info: dict[str, Any]) -> bool:
         """Returns whether they all still do."""
 
-    async def resume(self, version: int) -> None: ...
+    async def resume(self, version: int) -> float:
+        """Returns the seconds for which sampling stood still."""

@@ -1,12 +1,16 @@
-"""Takes weights from the first rank to the sampler, a bucket at a time."""
+"""Takes weights from the first rank to the sampler, a bucket at a time.
+
+Each sender returns the seconds for which sampling stood still.
+"""
 
 import base64
 import pickle
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from safetensors.torch import save_file
@@ -15,6 +19,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from open_rl.errors import writing
 
 Bucket = dict[str, torch.Tensor]
+T = TypeVar("T")
 
 
 class Remote(Protocol):
@@ -29,6 +34,12 @@ def call(sampler: Remote, method: str, *args: Any) -> Any:
     return sampler.result(sampler.submit(method, *args))
 
 
+def with_first_ready(parts: Iterable[T]) -> Iterator[T]:
+    """Makes the first now, while the sampler still runs."""
+    rest = iter(parts)
+    return chain(list(islice(rest, 1)), rest)
+
+
 def describe(bucket: Bucket) -> dict[str, Any]:
     """The fields that vLLM's IPC and NCCL updates have in common."""
     return {
@@ -38,7 +49,7 @@ def describe(bucket: Bucket) -> dict[str, Any]:
     }
 
 
-def by_file(sampler: Remote, buckets: Iterable[Bucket], version: int, *, folder: Path) -> None:
+def by_file(sampler: Remote, buckets: Iterable[Bucket], version: int, *, folder: Path) -> float:
     paths: list[Path] = []
     try:
         for bucket in buckets:
@@ -48,19 +59,31 @@ def by_file(sampler: Remote, buckets: Iterable[Bucket], version: int, *, folder:
                 save_file(bucket, paths[-1])
         call(sampler, "pause")
         call(sampler, "load_weights", {"paths": list(map(str, paths))})
-        call(sampler, "resume", version)
+        return call(sampler, "resume", version)
     finally:
         for path in paths:
             path.unlink(missing_ok=True)
 
 
-def by_cuda_ipc(sampler: Remote, buckets: Iterable[Bucket], version: int) -> None:
-    gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+def by_cuda_ipc(sampler: Remote, buckets: Iterable[Bucket], version: int) -> float:
+    parts = with_first_ready(_in_shared_buffer(buckets))
     call(sampler, "pause")
+    for part in parts:
+        call(sampler, "load_weights", part)
+    paused = call(sampler, "resume", version)
+    torch.cuda.ipc_collect()  # vLLM holds the buffer until the update ends.
+    return paused
+
+
+def _in_shared_buffer(buckets: Iterable[Bucket]) -> Iterator[dict[str, Any]]:
+    """Each overwrites the last, so that vLLM opens one handle and not one for each weight."""
+    gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    buffer = torch.empty(0)
     for bucket in buckets:
+        sizes = [weight.nbytes for weight in bucket.values()]
+        if len(buffer) < (size := sum(sizes)):
+            buffer = next(iter(bucket.values())).new_empty(size, dtype=torch.uint8)
+            handle = base64.b64encode(pickle.dumps({gpu: reduce_tensor(buffer)[1]})).decode()
+        torch.cat([w.flatten().view(torch.uint8) for w in bucket.values()], out=buffer[:size])
         torch.cuda.synchronize()
-        handles = [{gpu: reduce_tensor(weight)[1]} for weight in bucket.values()]
-        pickled = base64.b64encode(pickle.dumps(handles)).decode()
-        call(sampler, "load_weights", describe(bucket) | {"ipc_handles_pickled": pickled})
-        torch.cuda.ipc_collect()
-    call(sampler, "resume", version)
+        yield describe(bucket) | {"ipc_handles_pickled": handle, "tensor_sizes": sizes}

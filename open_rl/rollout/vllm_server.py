@@ -56,6 +56,7 @@ def start_server(
         "logprobs-mode": "processed_logprobs",  # Else logprobs ignore the temperature.
         "generation-config": "vllm",  # Else the model's own top-p and penalties apply.
         "weight-transfer-config": json.dumps({"backend": sizing.transfer}),
+        "worker-extension-cls": "open_rl.rollout.vllm_file_engine.WorkerExtension",
     }
     flags = ["--enable-scale-out", "--skip-tokenizer-init", "--disable-uvicorn-access-log"]
     if plan.train:
@@ -63,11 +64,11 @@ def start_server(
         options["load-format"] = "dummy"
     if sizing.transfer == "ipc":
         env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA IPC handles travel pickled.
+        options["weight-transfer-config"] = json.dumps({"backend": "ipc_in_place"})
     if seat.gpus:
         options["gpu-memory-utilization"] = f"{max(sizing.actor_gpu_share, 0.01):.3f}"
     else:
         env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # The trainer uses the same cores.
-        options["worker-extension-cls"] = "open_rl.rollout.vllm_file_engine.WorkerExtension"
         options["block-size"] = 32
         flags.append("--enforce-eager")
     # New at each start, so that whoever takes the port first learns nothing of use.
