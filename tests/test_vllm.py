@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shlex
 import signal
@@ -11,7 +12,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import psutil
@@ -183,6 +184,28 @@ def test_a_sampler_that_computes_another_model_stops_the_first_step(tiny_model, 
     error = tiny.open_rl("train", config, status=1).stderr
     assert "ParityError" in error and "at step 1" in error and "check actor.vllm_args" in error
     assert not list((tmp_path / "run" / "checkpoints").iterdir())
+
+
+def test_another_run_of_a_model_has_the_same_compile_cache_key(tiny_model, tmp_path):
+    from vllm.compilation.caching import aot_compile_hash_factors
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    config = tiny.write_run(tmp_path, tiny_model("qwen3"), **EXACT, resources=ONE_DEVICE)
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+
+    def key(attempt, *overrides):
+        plan, node = make_plan(load_config(config, overrides)), Mock(private=f"folder{attempt}")
+        start_server(plan, size_run(plan), [node], tmp_path, 0, attempt)
+        (job,) = node.start.call_args.args
+        arguments, _ = parser.parse_known_args(job.arguments[1:])
+        with patch.dict(os.environ, job.env):
+            engine = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+            return aot_compile_hash_factors(engine)
+
+    first = key(0)
+    assert key(1, "seed=5", "rollout.max_tokens=100", "actor.kv_cache_gib=0.1") == first
+    assert key(0, "trainer.precision=bfloat16") != first
 
 
 @pytest.mark.parametrize("quantised", [False, True])

@@ -36,12 +36,19 @@ def start_server(
     """The control routes run code, so it listens on a private socket or demands a secret."""
     seat = sizing.placement.actors[number]
     node = nodes[seat.node]
+    # The length is in the key of vLLM's compile cache, so it is the model's and not the run's.
+    # The KV cache has to hold it, and rounding keeps the free memory of the day out of the key.
+    context = plan.model.config.max_position_embeddings
+    held = 2 ** (sizing.kv_cache_tokens.bit_length() - 2)
+    length = max(sizing.max_sequence_length, min(context, held))
     env = {
         "VLLM_SERVER_DEV_MODE": "1",  # Turns on the weight-update routes.
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": LOOPBACK,  # An actor's own processes are all on one node.
         "GLOO_SOCKET_IFNAME": LOOPBACK_ONLY["GLOO_SOCKET_IFNAME"],
         "VLLM_RPC_BASE_PATH": node.private,
+        # Or a smaller number under another name in config.json would be vLLM's limit.
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": str(int(length <= context)),
         **(LOOPBACK_ONLY if len(nodes) == 1 and not any(sizing.placement.rank_nodes) else {}),
     }
     options = {
@@ -49,7 +56,7 @@ def start_server(
         "dtype": sizing.trainer.precision,
         "seed": plan.config.seed + number + attempt * len(sizing.placement.actors),
         "tensor-parallel-size": len(seat.gpus) or plan.config.resources.tensor_parallel,
-        "max-model-len": sizing.max_sequence_length,
+        "max-model-len": length,
         "max-num-seqs": sizing.max_requests,
         # A fixed size skips vLLM's memory profiling, which the trainer's start would upset.
         "kv-cache-memory-bytes": sizing.kv_cache_bytes,
