@@ -97,6 +97,8 @@ class Actor:
         """Sends no seed: a generator per request would slow every decoding step."""
         parameters = asdict(sampling)
         parameters["stop_token_ids"] = parameters.pop("stop_ids")
+        # Else vLLM keeps objects for each token in flight, and stalls to collect its garbage.
+        parameters["flat_logprobs"] = True
         request = {
             "token_ids": prompt_ids.tolist(),
             "sampling_params": {**parameters, "logprobs": 0, "detokenize": False},
