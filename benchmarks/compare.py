@@ -2,75 +2,146 @@
 
 import argparse
 import json
-import os
+import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from benchmarks.workloads import LEARNING_RATE, WORKLOADS
+import torch
+from transformers import AutoTokenizer
 
-_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "WANDB_MODE": "offline", "HF_HUB_DISABLE_TELEMETRY": "1"}
-# Our sampler runs ahead of the trainer and stops early, which would flatter the last steps.
-_UNTIMED_LAST_STEPS = 5
+from benchmarks.peer_run import peer_settings, run_peer, vllm_settings
+from benchmarks.report import print_report
+from benchmarks.slow_tool import ids_between_turns
+from benchmarks.stand_in import SHAPES, build_stand_in
+from benchmarks.watch import watch
+from benchmarks.window import Window, sampled_during
+from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload, random_texts
+from open_rl import load_config, make_plan
+from open_rl.config_file import parse_option
+
+_CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_HERE = Path(__file__).parent
 
 
-def _run(*args: object) -> None:
-    command = [sys.executable, "-m", *map(str, args)]
-    subprocess.run(command, env=os.environ | _OFFLINE, stdout=sys.stderr, check=True)
-
-
-def _tokens_per_second(metrics: Path, first: int, count: int) -> float:
-    steps = [json.loads(line) for line in metrics.read_text().splitlines()][first : first + count]
-    return sum(s["tokens/trained"] for s in steps) / sum(s["time/step"] for s in steps)
-
-
-def _time_ours(args: argparse.Namespace, folder: Path) -> float:
-    workload, warm_up = WORKLOADS[args.workload], 3
-    config = {
-        "model": args.model,
-        "run_dir": str(folder / "run"),
-        "steps": warm_up + args.steps + _UNTIMED_LAST_STEPS,
+def _write_config(load: Workload, model: str, args: argparse.Namespace, folder: Path) -> Path:
+    config: dict[str, Any] = {
+        "model": model,
+        "run_dir": str(folder / "ours"),
         "data": {"train": str(folder / "prompts.jsonl")},
-        "reward": f"{Path(__file__).with_name('rewards.py')}:noise",
+        "reward": f"{_HERE / 'rewards.py'}:noise",
         "rollout": {
-            key: getattr(workload, key)
-            for key in ("prompts_per_step", "samples_per_prompt", "max_tokens")
+            "prompts_per_step": load.prompts_per_step,
+            "samples_per_prompt": load.samples_per_prompt,
+            "max_tokens": load.max_tokens,
         },
         "optim": {"lr": LEARNING_RATE},
     }
-    (folder / "config.yaml").write_text(json.dumps(config))
-    _run("open_rl", "train", folder / "config.yaml", *args.set)
-    return _tokens_per_second(folder / "run" / "metrics.jsonl", warm_up, args.steps)
+    if load.turns > 1:
+        markup = len(ids_between_turns(AutoTokenizer.from_pretrained(model), ""))
+        (result,) = random_texts(model, max(1, load.tool_tokens - markup), 1)
+        options = {"turns": load.turns, "max_latency": load.max_latency, "result": result}
+        config["env"] = {"name": f"{_HERE / 'slow_tool.py'}:SlowTool", "options": options}
+        config["rollout"]["max_turns"] = load.turns
+        config["data"]["wrap_prompts"] = True
+    file = folder / "config.yaml"
+    file.write_text(json.dumps(config))
+    rollout = load_config(file, args.set).rollout
+    # The run is cut off long before its end, so that the sampler never runs out of work.
+    steps = Window(args.steps, rollout.max_staleness).last_step + rollout.max_staleness + 1
+    file.write_text(json.dumps(config | {"steps": steps}))
+    prompts = random_texts(model, load.prompt_tokens, steps * rollout.prompts_per_step)
+    rows = (json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+    (folder / "prompts.jsonl").write_text("".join(rows))
+    return file
 
 
-def _time_peer(args: argparse.Namespace, folder: Path) -> float:
-    _run(
-        "benchmarks.peer", args.workload, args.model, 1 + args.steps, args.peer_micro_batch, folder
-    )
-    return _tokens_per_second(folder / "peer.jsonl", 1, args.steps)
+def _time_ours(file: Path, args: argparse.Namespace, gpu: bool) -> dict[str, Any]:
+    window = Window(args.steps, load_config(file, args.set).rollout.max_staleness)
+    run_dir = file.with_name("ours")
+    steps = watch("ours", ["open_rl", "train", file, *args.set], run_dir, gpu, window.last_step)
+    summary = window.summarise(steps, sampled_during(steps, run_dir / "rollouts"))
+    return summary | {"overrides": args.set}
+
+
+def _time_peer(file: Path, args: argparse.Namespace, gpu: bool, load: Workload) -> dict[str, Any]:
+    plan, window, tried = make_plan(load_config(file, args.set)), Window(args.steps), []
+    length = min(load.turns * (load.mean_reply + load.tool_tokens), load.max_tokens)
+    chosen = (vllm_settings(plan, length, gpu) if gpu or args.peer_vllm else {}) | args.peer_set
+    for recompute in (False, True):
+        results = []
+        for size in args.peer_micro_batch or ([2, 4] if gpu else [8]):
+            tried.append({"micro_batch": size, "recompute": recompute, "tokens_per_second": None})
+            settings = peer_settings(plan.config, size, gpu)
+            settings |= {"gradient_checkpointing": recompute, **chosen}
+            folder = file.with_name(f"peer-{len(tried)}")
+            try:
+                summary = window.summarise(run_peer(plan, settings, folder, window.last_step))
+            except subprocess.CalledProcessError as error:
+                if error.returncode != -signal.SIGKILL:
+                    raise
+                print(f"peer: out of memory at a micro-batch of {size}", file=sys.stderr)
+                continue
+            tried[-1]["tokens_per_second"] = summary["tokens_per_second"]
+            results.append(summary | {"settings": settings, "tried": tried})
+        if results:
+            return max(results, key=lambda result: result["tokens_per_second"])
+    raise SystemExit("TRL ran out of memory at every micro-batch, even with recomputation")
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    key, value = text.split("=", 1)
+    return key, parse_option(value)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, pairs = parser.add_argument, {"action": "append", "default": [], "metavar": "key=value"}
+    add("workload", choices=WORKLOADS)
+    add("--model", help=f"by default a stand-in, and for `cpu` {_CPU_MODEL}")
+    add("--shape", choices=SHAPES, default="0.6B", help="of the stand-in")
+    add("--miniature", action="store_true", help="scaled down, on the CPU; the default with no GPU")
+    add("--load", **pairs, type=_pair, help="changes a number of the workload, before any scaling")
+    add("--steps", type=int, default=5, help="to time; ours rounds up to whole waves")
+    add("--only", choices=["ours", "peer"])
+    add("--set", **pairs, help="for open_rl; TRL follows its batch, loss, optimizer and precision")
+    add("--peer-set", **pairs, type=_pair, help="for TRL's GRPOConfig")
+    add("--peer-micro-batch", type=int, nargs="+", help="to try; 2 4 on a GPU, and 8 on a CPU")
+    add("--peer-vllm", action="store_true", help="gives TRL colocated vLLM on a CPU too")
+    args = parser.parse_args()
+    args.load, args.peer_set = dict(args.load), dict(args.peer_set)
+    if args.load.keys() - (known := asdict(WORKLOADS[args.workload])).keys():
+        parser.error(f"--load takes {', '.join(known)}")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=5, help="how many to time")
-    parser.add_argument("--only", choices=["ours", "peer"])
-    parser.add_argument("--peer-micro-batch", type=int, default=2)
-    parser.add_argument("--set", action="append", default=[], metavar="key=value", help="for ours")
-    args = parser.parse_args()
-    sides = {"ours": _time_ours, "peer": _time_peer}
+    args = _parse_arguments()
+    on_cpu = args.workload == "cpu"
+    miniature = args.miniature or not (on_cpu or torch.cuda.is_available())
+    gpu, load = not (on_cpu or miniature), replace(WORKLOADS[args.workload], **args.load)
+    load = load.miniature() if miniature else load
+    named, sides = args.model or (_CPU_MODEL if on_cpu and not miniature else None), {}
     with tempfile.TemporaryDirectory() as scratch:
-        prompts = WORKLOADS[args.workload].prompts(args.model, 512)
-        rows = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
-        Path(scratch, "prompts.jsonl").write_text(rows)
-        result = {
-            side: sides[side](args, Path(scratch)) for side in ([args.only] if args.only else sides)
-        }
+        folder = Path(scratch)
+        model = named or build_stand_in(folder / "model", args.shape, load.mean_reply, miniature)
+        file = _write_config(load, str(model), args, folder)
+        if args.only != "peer":
+            sides["ours"] = _time_ours(file, args, gpu)
+            print(f"ours: {json.dumps(sides['ours'])}", file=sys.stderr)  # In case TRL fails.
+        if args.only != "ours":
+            sides["peer"] = _time_peer(file, args, gpu, load)
+    result = {side: sides[side].pop("tokens_per_second") for side in sides}
     if not args.only:
         result["ratio"] = result["ours"] / result["peer"]
-    print(json.dumps({name: round(value, 2) for name, value in result.items()}))
+    model = named or f"{args.shape} stand-in"
+    result |= {"workload": args.workload, "miniature": miniature, "model": model}
+    print_report(result | {"load": asdict(load), "sides": sides}, gpu)
 
 
 if __name__ == "__main__":
