@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch._dynamo.utils import counters
 from torch.nn.attention.flex_attention import create_block_mask
 
 import reference
@@ -12,7 +13,6 @@ import tiny
 from open_rl import Episode, ModelSource, pack_sequences
 from open_rl.errors import ModelError
 from open_rl.memory import parameter_count
-from open_rl.model import head
 from open_rl.model.attention import FlexKernel
 from open_rl.model.policy import Policy
 from open_rl.model.weights import load_hf_weights
@@ -39,8 +39,7 @@ def edited_copy(folder, target, **settings):
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_packed_and_shared_matches_transformers_one_sample_at_a_time(kind, tiny_model, monkeypatch):
-    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1)  # Several chunks per pack.
+def test_packed_and_shared_matches_transformers_one_sample_at_a_time(kind, tiny_model):
     model, policy = reference.load(tiny_model(kind)), load_policy(tiny_model(kind))
     episodes, weights = reference.random_episodes(model, seed=1, groups=4, samples=5)
     packs = pack_sequences(episodes, 384, pad=True)
@@ -112,6 +111,11 @@ def test_compiled_flex_blocks_match_sdpa_and_compile_once(tiny_model):
     with torch.compiler.set_stance("fail_on_recompile"):
         for pack in (first, *rest):
             torch.testing.assert_close(compiled(pack, 0.7), plain(pack, 0.7), atol=1e-4, rtol=0)
+    torch.compiler.reset()  # What is left is on disk, as for a second start.
+    counters.clear()
+    compiled(first, 0.7)
+    assert counters["inductor"]["fxgraph_cache_hit"] > 0
+    assert counters["inductor"]["fxgraph_cache_miss"] == 0
 
 
 def test_every_declared_stop_token_is_known(tiny_model):

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from olmo_core.nn.attention import Attention
-from olmo_core.utils import move_to_device
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from open_rl.model import TILE
@@ -15,7 +14,9 @@ from open_rl.packing import PackedBatch
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    return move_to_device(torch.from_numpy(array), device)
+    """A copy from memory that is not pinned can wait for the GPU to finish its queue."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _visibility(pack: PackedBatch, window: int | None, device: torch.device) -> Callable[..., Any]:

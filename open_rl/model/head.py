@@ -1,11 +1,17 @@
-"""Logprobs of chosen tokens, in chunks, so that no [tokens, vocabulary] tensor is kept."""
+"""Logprobs of chosen tokens, in chunks, so that no [tokens, vocabulary] tensor is kept.
 
-from typing import Any
+A chunk is a slice of the vocabulary, so each weight is read, and its gradient written, only once.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from olmo_core.nn.lm_head import LMHead
 
-from open_rl.model import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from open_rl.model import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, TILE
+from open_rl.model.onednn import product
 
 
 def _widen(logits: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -13,23 +19,35 @@ def _widen(logits: torch.Tensor, temperature: float) -> torch.Tensor:
     return wide if temperature == 1 else wide / temperature
 
 
-def _read_logits(
+def _summarise(
     logits: torch.Tensor, labels: torch.Tensor, temperature: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    logprobs = _widen(logits, temperature).log_softmax(-1)
-    return logprobs.gather(1, labels[:, None])[:, 0], -logprobs.exp().mul_(logprobs).sum(-1)
+) -> tuple[torch.Tensor, ...]:
+    """For each row: its top logit, two sums over the logits less that, and its label's logit."""
+    wide = _widen(logits, temperature)
+    top = wide.amax(-1)
+    lowered = wide - top[:, None]
+    odds = lowered.exp()
+    inside = labels.clamp(0, logits.shape[1] - 1)
+    chosen = torch.where(inside == labels, wide.gather(1, inside[:, None])[:, 0], 0)
+    return top, odds.sum(-1), lowered.mul_(odds).sum(-1), chosen
 
 
 def _logit_gradients(
-    logits: torch.Tensor, labels: torch.Tensor, upstream: torch.Tensor, temperature: float
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    top: torch.Tensor,
+    mass: torch.Tensor,
+    upstream: torch.Tensor,
+    temperature: float,
 ) -> torch.Tensor:
     chosen = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    probs = _widen(logits, temperature).softmax(-1)
-    return (
-        torch.where(chosen, 1 - probs, -probs)
-        .mul_(upstream[:, None] / temperature)
-        .to(logits.dtype)
-    )
+    less_probs = (_widen(logits, temperature) - top[:, None]).exp_().div_(-mass[:, None])
+    return less_probs.add_(chosen).mul_(upstream[:, None] / temperature).to(logits.dtype)
+
+
+class _Kernels(NamedTuple):
+    summarise: Callable[..., tuple[torch.Tensor, ...]] = _summarise
+    logit_gradients: Callable[..., torch.Tensor] = _logit_gradients
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -40,53 +58,54 @@ class _ChunkedLogprobs(torch.autograd.Function):
         weight: torch.Tensor,
         labels: torch.Tensor,
         temperature: float,
-        head: "TargetHead",
+        kernels: _Kernels,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.save_for_backward(hidden, weight, labels)
-        ctx.temperature, ctx.head = temperature, head
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        logprobs, entropy = (hidden.new_empty(len(labels), dtype=wide) for _ in range(2))
-        weight = weight.to(hidden.dtype)
-        for rows in _chunks(labels, weight):
-            logits = hidden[rows] @ weight.T
-            logprobs[rows], entropy[rows] = head.read_logits(logits, labels[rows], temperature)
+        summaries = [
+            kernels.summarise(
+                product(hidden, weight[words].to(hidden.dtype)), labels - words.start, temperature
+            )
+            for words in _chunks(labels, weight)
+        ]
+        tops, masses, moments, chosen = map(torch.stack, zip(*summaries, strict=True))
+        top = tops.amax(0)
+        scales = (tops - top).exp()
+        mass = (scales * masses).sum(0)
+        entropy = mass.log() - (scales * (moments + (tops - top) * masses)).sum(0) / mass
+        ctx.save_for_backward(hidden, weight, labels, top, mass)
+        ctx.temperature, ctx.kernels = temperature, kernels
         ctx.mark_non_differentiable(entropy)
-        return logprobs, entropy
+        return chosen.sum(0) - top - mass.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, labels = ctx.saved_tensors
-        upstream = gradients[0]
-        hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight, dtype=upstream.dtype)
-        weight = weight.to(hidden.dtype)
-        for rows in _chunks(labels, weight):
-            logits = hidden[rows] @ weight.T
-            gradient = ctx.head.logit_gradients(
-                logits, labels[rows], upstream[rows], ctx.temperature
+        hidden, weight, labels, top, mass = ctx.saved_tensors
+        per_row = (top, mass, gradients[0].contiguous(), ctx.temperature)
+        by_hidden, by_weight = torch.zeros_like(hidden, dtype=top.dtype), torch.empty_like(weight)
+        for words in _chunks(labels, weight):
+            part = weight[words].to(hidden.dtype)
+            gradient = ctx.kernels.logit_gradients(
+                product(hidden, part), labels - words.start, *per_row
             )
-            hidden_gradient[rows] = gradient @ weight
-            if gradient.dtype == weight_gradient.dtype:
-                weight_gradient.addmm_(gradient.T, hidden[rows])
-            else:
-                weight_gradient += gradient.T @ hidden[rows]
-        return hidden_gradient, weight_gradient, None, None, None
+            by_hidden += product(gradient, part.T)
+            by_weight[words] = product(gradient.T, hidden.T)
+        return by_hidden.to(hidden.dtype), by_weight, None, None, None
 
 
 def _chunks(labels: torch.Tensor, weight: torch.Tensor) -> list[slice]:
-    size = max(128, (GPU_CHUNK_LOGITS if weight.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
-    return [slice(start, start + size) for start in range(0, len(labels), size)]
+    limit = GPU_CHUNK_LOGITS if weight.is_cuda else CPU_CHUNK_LOGITS
+    size = TILE * math.ceil(limit / max(1, len(labels)) / TILE)
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
 class TargetHead(LMHead):
     """Returns the logprob of each label, and the entropy there, in place of logits."""
 
-    read_logits = staticmethod(_read_logits)
-    logit_gradients = staticmethod(_logit_gradients)
+    _kernels = _Kernels()
 
     def fuse_kernels(self) -> None:
-        self.read_logits = torch.compile(_read_logits, dynamic=True)
-        self.logit_gradients = torch.compile(_logit_gradients, dynamic=True)
+        self._kernels = _Kernels(
+            torch.compile(_summarise, dynamic=True), torch.compile(_logit_gradients, dynamic=True)
+        )
 
     def forward(  # type: ignore[override]
         self,
@@ -97,4 +116,5 @@ class TargetHead(LMHead):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         assert self.norm is not None
         weight = self.w_out.weight if tied_weight is None else tied_weight
-        return _ChunkedLogprobs.apply(self.norm(hidden), weight, labels, temperature, self)
+        kernels = self._kernels if len(labels) > 1 else _Kernels()  # 0 and 1 would compile anew.
+        return _ChunkedLogprobs.apply(self.norm(hidden), weight, labels, temperature, kernels)

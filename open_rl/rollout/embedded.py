@@ -1,6 +1,7 @@
 """A small sampler on transformers, with continuous batching, for machines without vLLM."""
 
 import asyncio
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from safetensors import safe_open
 
 from open_rl.episode import Episode
 from open_rl.model.hf_model import load_hf_model
+from open_rl.model.onednn import use_onednn
 from open_rl.model.source import ModelSource
 from open_rl.rollout import grouped_attention
 from open_rl.rollout.grouped_attention import GroupCache
@@ -54,6 +56,7 @@ class EmbeddedSampler:
         self.version = 0
         options = {"dtype": precision, "attn_implementation": grouped_attention.NAME}
         self._model = load_hf_model(source, **options).to(device).requires_grad_(False)
+        use_onednn(self._model)
         # One thread runs the model, so an update falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
         self._loaded_version = self._steps = 0
@@ -88,12 +91,13 @@ class EmbeddedSampler:
         self._update += info["paths"]
         return True
 
-    async def resume(self, version: int) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._load, self._update, version))
+    async def resume(self, version: int) -> float:
+        paused = await asyncio.wrap_future(self._thread.submit(self._load, self._update, version))
         self.version = version
+        return paused
 
-    def _load(self, paths: list[str], version: int) -> None:
-        left = dict(self._model.named_parameters())
+    def _load(self, paths: list[str], version: int) -> float:
+        start, left = time.monotonic(), dict(self._model.named_parameters())
         for path in paths:
             with safe_open(path, "pt") as file:
                 for name in file.offset_keys():
@@ -101,6 +105,7 @@ class EmbeddedSampler:
         assert not left, f"the update lacks {', '.join(left)}"
         self._loaded_version = version
         self.forget_prefixes()
+        return time.monotonic() - start
 
     def forget_prefixes(self) -> None:
         self._prefixes.clear()

@@ -1,0 +1,50 @@
+"""Float32 matrix products on a CPU. torch's default, MKL, leaves AVX-512 unused on AMD's."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.backends.cpu import get_cpu_capability
+
+_USEFUL = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
+# Each new shape costs oneDNN a kernel build, which a small product does not repay.
+_MIN_MULTIPLICATIONS = 2**21
+
+
+def product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """`rows @ columns.T`, with no gradient."""
+    suits = _USEFUL and rows.is_cpu and rows.dtype == torch.float32
+    if suits and rows.numel() * len(columns) >= _MIN_MULTIPLICATIONS:
+        return torch.ops.mkldnn._linear_pointwise(rows, columns, None, "none", [], "")
+    return rows @ columns.T
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return product(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (inputs, weight), (upstream,) = ctx.saved_tensors, gradients
+        by_weight = product(upstream.flatten(0, -2).T, inputs.flatten(0, -2).T)
+        return product(upstream, weight.T), by_weight
+
+
+class _Linear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        multiply = _Product.apply if torch.is_grad_enabled() else product
+        outputs = multiply(inputs, self.weight)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+def use_onednn(model: nn.Module) -> None:
+    """Replaces its linear layers by ones with the same parameters."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.set_submodule(name, _Linear(module))
