@@ -180,6 +180,7 @@ class TrainerConfig(Section):
     pack_length: PositiveInt | None = None
     compile: bool | None = None
     activation_checkpointing: bool | None = None
+    offload_optimizer: bool | None = None
     max_logprob_gap: PositiveFloat | None = None
 
 

@@ -1,7 +1,11 @@
 """Estimates of the memory that a model takes to train and to sample from."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 import torch
 
 from open_rl.config import Precision
@@ -19,10 +23,22 @@ class TrainerSizing:
     device: str = "cpu"
     precision: Precision = "float32"
     compile: bool = False
-    activation_checkpointing: bool = False
+    # How many layers keep only their input for the backward pass.
+    recomputed_layers: int = 0
     pack_length: int = 2048
     # How many ranks share one copy of the model; by default, all.
     shard_degree: int | None = None
+    offload_optimizer: bool = False
+
+
+def free_host_bytes() -> int:
+    """Within the limit of a Slurm job or a container."""
+    limits = [psutil.virtual_memory().available]
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or limits[0])
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def width_of(precision: Precision) -> int:
@@ -44,11 +60,14 @@ def cached_token_bytes(model: ModelSource, precision: Precision, tensor_parallel
     return 2 * len(model.layer_types) * heads * model.head_dim * width_of(precision)
 
 
+def moment_bytes(plan: Plan) -> int:
+    return 8 * parameter_count(plan.model) if plan.config.optim.name == "adamw" else 0
+
+
 def state_bytes(plan: Plan, precision: Precision) -> int:
     """Float32 weights and gradients, Adam's two moments, and the KL reference."""
-    adam, reference = plan.config.optim.name == "adamw", plan.config.objective.kl_coef > 0
-    each = 8 + 8 * adam + width_of(precision) * reference
-    return each * parameter_count(plan.model) if plan.train else 0
+    each = 8 + width_of(precision) * (plan.config.objective.kl_coef > 0)
+    return each * parameter_count(plan.model) + moment_bytes(plan) if plan.train else 0
 
 
 def trainer_bytes(plan: Plan, sizing: TrainerSizing) -> int:
@@ -60,15 +79,13 @@ def trainer_bytes(plan: Plan, sizing: TrainerSizing) -> int:
     heads = 3 * (config.num_attention_heads + config.num_key_value_heads) * model.head_dim
     block = width * (4 * config.hidden_size + 3 * config.intermediate_size + heads)
     block *= 1 if sizing.compile else 2
-    layers = config.num_hidden_layers
-    if sizing.activation_checkpointing:
-        activations = sizing.pack_length * (2 * block + layers * width * config.hidden_size)
-    else:
-        activations = sizing.pack_length * (layers + 1) * block + width * parameter_count(model)
-    head = (
-        GPU_CHUNK_LOGITS * (6 if sizing.compile else 20)
-        + 10 * config.vocab_size * config.hidden_size
-    )
-    # Buckets of weights are gathered between steps, in the room that these leave.
-    state = state_bytes(plan, sizing.precision) // (sizing.shard_degree or 1)
-    return state + activations + head + _TRAINER_OVERHEAD
+    recomputed, layers = sizing.recomputed_layers, config.num_hidden_layers
+    # A backward pass takes a block's room again, and a block that is recomputed takes two.
+    kept = layers - recomputed
+    per_token = (max(kept, 1) + 1) * block + recomputed * width * config.hidden_size
+    activations = sizing.pack_length * per_token + width * parameter_count(model) * kept // layers
+    table = config.vocab_size * config.hidden_size
+    head = GPU_CHUNK_LOGITS * (6 if sizing.compile else 20) + 8 * table
+    # Buckets of weights, and moments from the host, come between steps, in the room of these.
+    state = state_bytes(plan, sizing.precision) - sizing.offload_optimizer * moment_bytes(plan)
+    return state // (sizing.shard_degree or 1) + activations + head + _TRAINER_OVERHEAD

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from statistics import fmean
 
 import torch
 
@@ -16,6 +17,8 @@ from open_rl.memory import (
     GIB,
     TrainerSizing,
     cached_token_bytes,
+    free_host_bytes,
+    moment_bytes,
     parameter_count,
     state_bytes,
     trainer_bytes,
@@ -26,20 +29,26 @@ from open_rl.plan import Plan
 
 _GPU_PACK_LENGTHS = (16384, 8192, 4096, 2048)
 _CPU_KV_CACHE = 2 * GIB
-# Its CUDA context, its graphs and the logits of its sampler.
-_VLLM_OVERHEAD = 4 * GIB
+# Its CUDA context, its graphs, the logits of its sampler and a bucket of new weights.
+_VLLM_OVERHEAD = 5 * GIB
 # On a shared GPU, activations are recomputed once they would leave the KV cache less than this.
 _WANTED_KV_SHARE = 0.35
-# Of a GPU of its own, an actor leaves the rest for the weights that arrive.
-_ACTOR_SHARE = 0.9
+# Of a GPU of its own, an actor or a rank leaves the rest for what the estimates miss.
+_OWN_SHARE = 0.9
 # Each node keeps a whole copy of the model while that takes no more of its GPUs than this.
 _REPLICA_SHARE = 0.25
+# Adam's moments leave the GPU only if they take no more of the host's free memory than this.
+_OFFLOAD_SHARE = 0.75
+# Casting or gathering the weights and adding up gradients, once a pack, cost about as many tokens.
+_TOKENS_PER_PACK = 1024
 
 
 @dataclass(frozen=True)
 class Gpu:
     free_bytes: int
     total_bytes: int
+    # Free on its machine.
+    host_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ def size_run(plan: Plan, ranks: int | None = 1) -> Sizing:
             f"resources.gpus_per_node is {gpus}, and this machine has {visible} GPUs. "
             "Use `open-rl launch`, or set 'resources={}' to run on what is here"
         )
-    gpu = Gpu(*torch.cuda.mem_get_info(0)) if gpus else None
+    gpu = Gpu(*torch.cuda.mem_get_info(0), free_host_bytes()) if gpus else None
     sizing = size_for(plan, ranks, gpu, gpus)
     if gpu is None:
         require_host_memory(plan, sizing, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -158,7 +167,7 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
         trainer = _alone_on(gpu, plan, options)
         room = max(_CPU_KV_CACHE, one_sequence)
         if gpu:
-            room = int(_ACTOR_SHARE * gpu.free_bytes) - weights - _VLLM_OVERHEAD
+            room = int(_OWN_SHARE * gpu.free_bytes) - weights - _VLLM_OVERHEAD
     cache = int(chosen or min(useful, room))
     if gpu and cache < one_sequence:
         who, fix = f"an actor of {model.name} needs", "Raise resources.tensor_parallel"
@@ -186,25 +195,43 @@ def _trainer_options(plan: Plan, placement: Placement, gpu: Gpu | None) -> list[
         small = gpu and state_bytes(plan, precision) / local <= _REPLICA_SHARE * gpu.total_bytes
         shards = local if small and ranks % local == 0 else ranks
     require_whole_copies(shards, ranks)
-    preferred = _GPU_PACK_LENGTHS if gpu else [TrainerSizing.pack_length]
-    recompute = chosen.activation_checkpointing
-    return [
-        TrainerSizing("cuda" if gpu else "cpu", precision, compiled, checkpointing, length, shards)
+    sampled = plan.train and not plan.config.supervised
+    prompt = round(fmean(len(task.prompt_ids) for task in plan.train)) if sampled else 0
+    preferred = [TrainerSizing.pack_length]
+    if gpu:
+        preferred = [max(_GPU_PACK_LENGTHS[0], 3 * prompt), *_GPU_PACK_LENGTHS]
+    layers, recompute = plan.model.config.num_hidden_layers, chosen.activation_checkpointing
+    offloads = [bool(chosen.offload_optimizer)]
+    has_room = gpu and moment_bytes(plan) <= _OFFLOAD_SHARE * gpu.host_bytes
+    if chosen.offload_optimizer is None and ranks == 1 and has_room:
+        offloads.append(True)
+    options = [
+        TrainerSizing("cuda" if gpu else "cpu", precision, compiled, count, length, shards, offload)
         for length in _pack_lengths(plan, preferred, ranks, compiled)
-        for checkpointing in ([False, True] if recompute is None else [recompute])
+        for count in (range(layers + 1) if recompute is None else [layers * recompute])
+        for offload in offloads
     ]
+
+    def slowness(option: TrainerSizing) -> tuple[bool, float]:
+        """A recomputed layer runs a third longer, and each pack repeats about one prompt."""
+        work = (option.pack_length + _TOKENS_PER_PACK) * (3 + option.recomputed_layers / layers)
+        return option.offload_optimizer, work / max(1, option.pack_length - prompt)
+
+    return sorted(options, key=slowness)
 
 
 def _alone_on(gpu: Gpu | None, plan: Plan, options: list[TrainerSizing]) -> TrainerSizing:
+    if gpu is None:
+        return options[0]
     needed = {option: trainer_bytes(plan, option) for option in options}
-    fitting = [option for option in options if not gpu or needed[option] <= gpu.free_bytes]
-    if gpu and not (fitting or plan.config.trainer.pack_length):
+    least = min(options, key=needed.__getitem__)
+    if needed[least] > gpu.free_bytes and not plan.config.trainer.pack_length:
         raise ConfigError(
-            f"{plan.model.name} needs about {min(needed.values()) / GIB:.0f} GiB, and the GPU has "
+            f"{plan.model.name} needs about {needed[least] / GIB:.0f} GiB, and the GPU has "
             f"{gpu.free_bytes / GIB:.0f} GiB free. Use more GPUs or optim.name=sgd; or set "
             "trainer.pack_length to try in spite of this estimate"
         )
-    return (fitting or options[-1:])[0]
+    return next((o for o in options if needed[o] <= _OWN_SHARE * gpu.free_bytes), least)
 
 
 def require_host_memory(plan: Plan, sizing: Sizing, memory: int) -> None:

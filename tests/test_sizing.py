@@ -1,5 +1,7 @@
 """The memory plan for a GPU, worked out without one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from transformers import Qwen3Config
@@ -13,7 +15,7 @@ from open_rl.plan import Plan
 from open_rl.sizing import Gpu, require_host_memory, size_for
 
 SHAPES = {"0.6B": (1024, 3072, 28, 16), "1.7B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}
-H100, RTX_4090 = Gpu(78 * GIB, 79 * GIB), Gpu(23 * GIB, 24 * GIB)
+H100, RTX_4090 = Gpu(78 * GIB, 79 * GIB, 48 * GIB), Gpu(23 * GIB, 24 * GIB)
 
 
 def plan_for(shape, max_tokens=4096, **sections):
@@ -42,12 +44,39 @@ def test_trainer_and_actor_fit_together_with_no_tuning(shape, gpu, ranks, recomp
     sizing = size_for(plan, ranks, gpu, ranks)
     trainer = sizing.trainer
     assert (sizing.backend, trainer.precision, trainer.compile) == ("vllm", "bfloat16", True)
-    assert trainer.activation_checkpointing == recomputes
+    assert bool(trainer.recomputed_layers) == recomputes
     assert trainer.pack_length % 128 == 0 and trainer.pack_length >= 4296
     assert sizing.kv_cache_tokens >= sizing.max_sequence_length == 4296
     actor = sizing.actor_gpu_share * gpu.total_bytes
     assert actor == pytest.approx(sizing.kv_cache_bytes + 2 * parameter_count(plan.model))
     assert actor + trainer_bytes(plan, trainer) <= gpu.free_bytes - 3 * GIB
+
+
+def test_4b_with_long_replies_fits_one_h100_once_its_moments_are_on_the_host():
+    plan = plan_for("4B", 8192)
+    sizing = size_for(plan, None, H100, 1)
+    assert sizing.trainer.offload_optimizer and sizing.transfer == "ipc"
+    assert sizing.kv_cache_tokens > 16 * 8192  # A whole group at its longest.
+    actor = sizing.actor_gpu_share * H100.total_bytes
+    assert actor + trainer_bytes(plan, sizing.trainer) <= H100.free_bytes - 3 * GIB
+    with pytest.raises(ConfigError, match="4B and its actor need"):
+        size_for(plan, None, replace(H100, host_bytes=32 * GIB), 1)
+    assert not size_for(plan_for("1.7B"), None, H100, 1).trainer.offload_optimizer
+
+
+def test_no_more_layers_are_recomputed_than_must_be():
+    plan = plan_for("4B", 8192, trainer={"pack_length": 16384})
+    trainer = size_for(plan, None, H100, 8).trainer
+    fewer = replace(trainer, recomputed_layers=trainer.recomputed_layers - 1)
+    assert 0 < trainer.recomputed_layers < 36
+    assert trainer_bytes(plan, trainer) <= 0.9 * H100.free_bytes < trainer_bytes(plan, fewer)
+    every = plan_for("0.6B", trainer={"activation_checkpointing": True})
+    assert size_for(every, None, H100, 1).trainer.recomputed_layers == 28
+
+
+def test_a_pack_has_room_to_share_a_very_long_prompt():
+    plan = replace(plan_for("0.6B", 1024), train=[Task("", "", {}, np.zeros(15000))])
+    assert size_for(plan, None, H100, 1).trainer.pack_length > 15000 + 16 * 1024
 
 
 def test_a_cached_token_of_the_smallest_qwen3_takes_112_kib():

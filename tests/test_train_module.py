@@ -63,15 +63,13 @@ def test_the_forks_of_an_episode_are_one_sample(pack_length, setting):
     reference.assert_same_gradients(reference.gradients_of(module.policy), model)
 
 
-@pytest.mark.parametrize(
-    ("pack_length", "recompute"), [(80, False), (200, True), (1024, False)], ids=str
-)
+@pytest.mark.parametrize(("pack_length", "recompute"), [(80, 0), (200, 2), (1024, 1)], ids=str)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_gradients_equal_a_float64_loop(objective, pack_length, recompute, tiny_model):
     folder = tiny_model("olmo3")
     module = build(
         folder,
-        TrainerSizing(activation_checkpointing=recompute),
+        TrainerSizing(recomputed_layers=recompute),
         objective=OBJECTIVES[objective],
         rollout={"temperature": 0.8},
     )
@@ -114,7 +112,7 @@ def test_bfloat16_compute_keeps_float32_weights(kind, tiny_model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [0, 1, 2])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_compiled_flex_gradients_on_a_gpu(kind, recompute, tiny_model):
     torch.compiler.reset()
@@ -192,6 +190,25 @@ def test_updates_equal_torchs_own_even_when_state_was_read_first(name, setting):
     torch.testing.assert_close(ours, dict(model.named_parameters()), atol=2e-6, rtol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_offloaded_optimizer_takes_the_same_steps_and_has_the_same_state(device, setting):
+    folder, _, episodes, advantages = setting
+    optim = {"weight_decay": 0.1, "max_grad_norm": 0.5, "eps": 1e-5}
+    resident, offloaded, resumed = (
+        build(folder, TrainerSizing(device, offload_optimizer=offload), optim=optim)
+        for offload in (False, True, True)
+    )
+    for step in range(3):
+        for module in (resident, offloaded, resumed)[: 2 + bool(step)]:
+            run(module, episodes, advantages)
+            module.apply_gradients(1e-3)
+        if not step:
+            resumed.load_state_dict(resident.state_dict())
+    for module in (offloaded, resumed):
+        torch.testing.assert_close(module.state_dict(), resident.state_dict(), check_device=False)
+        assert all(t.is_cpu for state in module.optimizer.state().values() for t in state.values())
+
+
 @pytest.mark.parametrize(
     ("schedule", "rates"),
     [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25])],
@@ -208,13 +225,13 @@ ON_RANKS = {
     2: [("llama", "dapo", 1, SIZING), ("qwen3", "grpo-kl", 3, SIZING)],
     4: [
         ("llama", "dapo", 1, SIZING),
-        ("olmo3", "grpo-kl", 5, TrainerSizing(activation_checkpointing=True)),
-        ("llama", "grpo-kl", 5, TrainerSizing(shard_degree=2)),
-        ("olmo2", "dapo", 9, TrainerSizing(activation_checkpointing=True, shard_degree=2)),
+        ("olmo3", "grpo-kl", 5, TrainerSizing(recomputed_layers=2)),
+        ("llama", "grpo-kl", 5, TrainerSizing(shard_degree=2, offload_optimizer=True)),
+        ("olmo2", "dapo", 9, TrainerSizing(recomputed_layers=1, shard_degree=2)),
         ("qwen3", "dapo", None, TrainerSizing(shard_degree=1)),
         ("qwen2", "dapo-kl-uncapped", 5, TrainerSizing(precision="bfloat16")),
         ("qwen3", "grpo", 1, TrainerSizing(precision="bfloat16")),
-        ("olmo3", "dapo", 2, TrainerSizing("cpu", "bfloat16", True, True)),
+        ("olmo3", "dapo", 2, TrainerSizing("cpu", "bfloat16", True, 1)),
     ],
 }
 

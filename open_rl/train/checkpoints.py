@@ -1,14 +1,12 @@
 """Writes OLMo-core checkpoints so that each appears, and later goes, by one rename."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from olmo_core.distributed.utils import (
@@ -23,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from open_rl.cluster.ranks import is_first_rank, on_first_rank
 from open_rl.errors import writing
+from open_rl.memory import free_host_bytes
 from open_rl.staging import sync
 
 _PARTIAL = "partial-"
@@ -127,14 +126,4 @@ def _writing(final: Path) -> Iterator[None]:
 def _has_room_for_a_copy(trainer: Trainer) -> bool:
     leaves = tree_leaves(trainer.train_module.state_dict_to_save())
     size = sum(get_local_tensor(t).nbytes for t in leaves if isinstance(t, torch.Tensor))
-    return all(all_gather_object(2 * size * get_local_world_size() < _host_memory()))
-
-
-def _host_memory() -> int:
-    """What is free, within the limit of a Slurm job or a container."""
-    limits = [psutil.virtual_memory().available]
-    with suppress(KeyError, ValueError):
-        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or limits[0])
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+    return all(all_gather_object(2 * size * get_local_world_size() < free_host_bytes()))

@@ -15,9 +15,12 @@ from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
+from open_rl.batch import rank_batches
 from open_rl.config import Config
+from open_rl.episode import Episode
 from open_rl.memory import TrainerSizing
 from open_rl.model.attention import to_device
+from open_rl.model.onednn import use_onednn
 from open_rl.model.policy import Policy
 from open_rl.model.source import ModelSource
 from open_rl.model.weights import load_hf_weights
@@ -45,7 +48,7 @@ class GRPOTrainModule(TrainModule):
         self.policy = self._build(source, trained=True)
         # Always read from the source, never from a checkpoint, so a resume cannot move it.
         self.reference = self._build(source, trained=False) if config.objective.kl_coef else None
-        self.optimizer = Optimizer(self.policy, config.optim)
+        self.optimizer = Optimizer(self.policy, config.optim, sizing.offload_optimizer)
         self.token_gaps: list[TokenGaps] = []
         self._trained_tokens = 0
 
@@ -55,14 +58,28 @@ class GRPOTrainModule(TrainModule):
         # fall back to eager mode, where FlexAttention holds every score at once.
         if self.sizing.compile:
             policy.apply_compile()
+        elif self.compute_dtype == torch.float32:
+            use_onednn(policy)
         if not trained:
             policy.to(self.compute_dtype).requires_grad_(False)
-        elif self.sizing.activation_checkpointing:
-            policy.apply_activation_checkpointing(TransformerActivationCheckpointingMode.full)
+        elif self.sizing.recomputed_layers:
+            # The first ones, since by their turn the backward pass has freed all the others.
+            policy.apply_activation_checkpointing(
+                TransformerActivationCheckpointingMode.selected_modules,
+                modules=[f"blocks.{layer}" for layer in range(self.sizing.recomputed_layers)],
+            )
         if self._mesh is not None:
             policy.apply_fsdp(self._mesh, param_dtype=self.compute_dtype)
         load_hf_weights(policy, self.device)
         return policy
+
+    def on_attach(self) -> None:
+        """Compiles while the actors start, on a full pack, so a lack of memory shows now too."""
+        if self.sizing.compile:
+            length = self.sizing.pack_length
+            full = Episode(np.zeros(1), np.zeros(length - 1), np.zeros(length - 1))
+            self.measure(rank_batches([full], [0.0], length)[0], backward=True)
+            self.zero_grads()
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         for name, value in self.accumulate_gradients(batch).items():
