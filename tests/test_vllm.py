@@ -214,7 +214,7 @@ async def test_vllm_unpacks_what_cuda_ipc_sends(quantised, monkeypatch):
     """A handle is a place in a list here. Real ones are covered where there is a GPU."""
     from vllm.model_executor.model_loader import reload
 
-    from open_rl.rollout.vllm_file_engine import WeightTransferEngineFactory
+    from open_rl.rollout.vllm_ipc_engine import WeightTransferEngineFactory
 
     shared, received, server = [], {}, FakeServer()
 

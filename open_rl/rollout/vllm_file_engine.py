@@ -1,4 +1,4 @@
-"""Weight-transfer engines for vLLM: safetensors files for a CPU, and a quicker CUDA IPC."""
+"""A vLLM weight-transfer engine that reads safetensors files. The built-in ones need CUDA."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,6 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
 from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
@@ -52,17 +51,8 @@ class FileEngine(WeightTransferEngine):
         pass
 
 
-class InPlaceIpcEngine(IPCWeightTransferEngine):
-    def start_weight_update(self) -> None:
-        # On a GPU only quantised weights are repacked. For the others, the layerwise reload ends
-        # in the same copy as a bare `load_weights`, and takes five times the CPU time.
-        if self.vllm_config.quant_config:
-            super().start_weight_update()
-
-
 class WorkerExtension:
     """Named on vLLM's command line so that its workers import this module."""
 
 
 WeightTransferEngineFactory.register_engine("file", FileEngine)
-WeightTransferEngineFactory.register_engine("ipc_in_place", InPlaceIpcEngine)

@@ -38,17 +38,16 @@ def start_server(
     node = nodes[seat.node]
     # The length is in the key of vLLM's compile cache, so it is the model's and not the run's.
     # The KV cache has to hold it, and rounding keeps the free memory of the day out of the key.
-    context = plan.model.config.max_position_embeddings
     held = 2 ** (sizing.kv_cache_tokens.bit_length() - 2)
-    length = max(sizing.max_sequence_length, min(context, held))
+    length = max(sizing.max_sequence_length, min(plan.model.context_length, held))
     env = {
         "VLLM_SERVER_DEV_MODE": "1",  # Turns on the weight-update routes.
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": LOOPBACK,  # An actor's own processes are all on one node.
         "GLOO_SOCKET_IFNAME": LOOPBACK_ONLY["GLOO_SOCKET_IFNAME"],
         "VLLM_RPC_BASE_PATH": node.private,
-        # Or a smaller number under another name in config.json would be vLLM's limit.
-        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": str(int(length <= context)),
+        # The plan has checked the context. vLLM's own limit would ignore what YaRN adds to it.
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
         **(LOOPBACK_ONLY if len(nodes) == 1 and not any(sizing.placement.rank_nodes) else {}),
     }
     options = {
@@ -63,7 +62,6 @@ def start_server(
         "logprobs-mode": "processed_logprobs",  # Else logprobs ignore the temperature.
         "generation-config": "vllm",  # Else the model's own top-p and penalties apply.
         "weight-transfer-config": json.dumps({"backend": sizing.transfer}),
-        "worker-extension-cls": "open_rl.rollout.vllm_file_engine.WorkerExtension",
     }
     flags = ["--enable-scale-out", "--skip-tokenizer-init", "--disable-uvicorn-access-log"]
     if plan.train:
@@ -72,10 +70,12 @@ def start_server(
     if sizing.transfer == "ipc":
         env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA IPC handles travel pickled.
         options["weight-transfer-config"] = json.dumps({"backend": "ipc_in_place"})
+        options["worker-extension-cls"] = "open_rl.rollout.vllm_ipc_engine.WorkerExtension"
     if seat.gpus:
         options["gpu-memory-utilization"] = f"{max(sizing.actor_gpu_share, 0.01):.3f}"
     else:
         env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # The trainer uses the same cores.
+        options["worker-extension-cls"] = "open_rl.rollout.vllm_file_engine.WorkerExtension"
         options["block-size"] = 32
         flags.append("--enforce-eager")
     # New at each start, so that whoever takes the port first learns nothing of use.
