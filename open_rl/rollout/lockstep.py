@@ -76,5 +76,5 @@ class LockstepPlayer(Player):
         for _, turn in sorted(waiting, key=lambda pair: pair[0]):
             turn.get_loop().call_soon(turn.set_result, None)
 
-    def _learn_lengths(self, lengths: np.ndarray) -> None:
+    def _learn_lengths(self, lengths: np.ndarray, turns: float) -> None:
         """A resumed run would not know what had been learnt, and would form other waves."""

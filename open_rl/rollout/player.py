@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from open_rl.envs.turns import Limits
 from open_rl.episode import Episode, Group, Task
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.sampler import Home, Sampler, Sampling
+
+# The expected length is a mean over about so many of the latest replies.
+_RECENT_REPLIES = 160
 
 
 class CacheBudget:
@@ -58,7 +62,8 @@ class Player:
         self.sampler, self._budget = sampler, budget
         self._playground, self._scorer = playground, scorer
         self._sampling, self._limits, self._samples = sampling, limits, samples
-        self._expected_tokens = float(limits.tokens)
+        # The first guess is the limit, and weighs as much as a few replies.
+        self._expected_tokens, self._evidence = float(limits.tokens), 16
         # Turns sampled and groups scored, by which the trainer tells slow from stuck.
         self.progress = 0
 
@@ -79,7 +84,7 @@ class Player:
         finally:
             self._budget.release(len(task.prompt_ids), 0)
         lengths = [len(e.sequences[-1].token_ids) - len(task.prompt_ids) for e in episodes]
-        self._learn_lengths(np.maximum(lengths, 1))
+        self._learn_lengths(np.maximum(lengths, 1), fmean(e.turns for e in episodes))
         scores = await self._scorer.score(task, episodes, self._limits.tokens)
         for episode, score in zip(episodes, scores, strict=True):
             episode.score = score
@@ -119,8 +124,10 @@ class Player:
         self.progress += 1
         return turn
 
-    def _learn_lengths(self, lengths: np.ndarray) -> None:
+    def _learn_lengths(self, lengths: np.ndarray, turns: float) -> None:
         # Long replies stay longer, so a reply in flight holds E[L^2] / 2E[L] tokens on average.
-        # When all start together, the peak is at most E[L].
-        held = max(lengths.mean(), (lengths**2).sum() / (2 * lengths.sum()))
-        self._expected_tokens += 0.1 * (held - self._expected_tokens)
+        # When all start together, the peak is E[L]. Waits between turns soon break that step.
+        together = (0.6 + 0.4 / max(1, turns)) * lengths.mean()
+        held = max(together, (lengths**2).sum() / (2 * lengths.sum()))
+        self._evidence = min(self._evidence + len(lengths), max(_RECENT_REPLIES, len(lengths)))
+        self._expected_tokens += len(lengths) / self._evidence * (held - self._expected_tokens)
