@@ -13,7 +13,7 @@ from open_rl import Episode
 from open_rl.config import RolloutConfig
 from open_rl.data.order import Order
 from open_rl.episode import Score, Task
-from open_rl.errors import ActorError, RolloutError
+from open_rl.errors import ActorError
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.sampler import Sampling
 from open_rl.rollout.stream import Cursor, RolloutStream
@@ -125,6 +125,32 @@ def test_a_resumed_stream_loses_and_repeats_no_prompt(config, seed, ties, stop):
     assert set(per_epoch.values()) == {1}
 
 
+@given(configs, st.integers(0, 99), tie_rates, st.integers(0, 300), st.integers(1, 40))
+def test_steps_go_on_within_the_bound_while_weights_are_held_back(
+    config, seed, ties, held, requests
+):
+    sampler, taken = Scripted(seed, ties), []
+
+    async def loop():
+        stream = sampler.stream(config, 8, requests=requests)
+
+        async def publish_now_and_then():
+            while True:
+                await ticks(held + 1)
+                sampler.version = len(taken)
+                stream.wake()
+
+        publishing = asyncio.create_task(publish_now_and_then())
+        while len(taken) < 8:
+            taken.append(await stream.next_step())
+        publishing.cancel()
+
+    asyncio.run(asyncio.wait_for(loop(), 10))
+    assert all(step_metrics(step).get("staleness/max", 0) <= config.max_staleness for step in taken)
+    reported = [draw for step in taken for draw in step.kept | step.dropped]
+    assert sorted(reported) == list(range(taken[-1].cursor.next_draw))
+
+
 def test_staleness_keeps_the_sampler_fuller_than_one_step():
     def most_running(staleness):
         sampler = Scripted()
@@ -170,13 +196,3 @@ def test_a_failing_sampler_ends_the_stream_with_its_error():
 
     with pytest.raises(ActorError, match="gone"):
         train(Dying(), RolloutConfig(prompts_per_step=2, samples_per_prompt=2), 20)
-
-
-def test_forgetting_to_publish_weights_is_an_error_and_not_a_hang():
-    async def two_steps():
-        stream = Scripted().stream(RolloutConfig(max_staleness=0), 5)
-        await stream.next_step()
-        await stream.next_step()
-
-    with pytest.raises(RolloutError, match="publish them after every step"):
-        asyncio.run(two_steps())

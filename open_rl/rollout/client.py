@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from open_rl.cluster.nodes import Node
 from open_rl.cluster.ranks import dealt_by_first_rank, is_first_rank, on_first_rank
-from open_rl.errors import Stopped
+from open_rl.errors import RolloutError, Stopped
 from open_rl.plan import Plan
 from open_rl.rollout.process import RolloutProcess
 from open_rl.rollout.service import Step
@@ -36,7 +36,9 @@ class Rollouts:
     ) -> None:
         self._arguments = (plan, sizing, nodes or [Node()], logs, saved, stopping)
         self._weights: tuple[Callable[[], Iterator[Bucket]], int] | None = None
-        self._owner = self._connected = False
+        self._owner = self._connected = self._unsent = self._evaluation_comes_first = False
+        self._evaluation: Future[Any] | None = None
+        self._paused_seconds = 0.0
 
     def __enter__(self) -> Self:
         self._owner = is_first_rank()
@@ -49,56 +51,97 @@ class Rollouts:
             self._process.close()
 
     def publish(self, gather: Callable[[], Iterator[Bucket]], version: int) -> None:
-        """Returns once the sampler uses the weights. A new actor has them gathered again."""
+        """Returns once the sampler uses the weights, unless an evaluation still needs the old.
+
+        They are then sent as it ends. A new actor has them gathered again.
+        """
         with suppress(Stopped):
             self._connect()
-            self._weights = (gather, version)
-            self._send_weights()
+            self._weights, self._unsent = (gather, version), True
+            if not on_first_rank(self._is_evaluating):
+                self._send_weights()
+
+    def take_paused_seconds(self) -> float:
+        """For which updates have held up the sampler since the last call."""
+        seconds, self._paused_seconds = self._paused_seconds, 0.0
+        return seconds
 
     def next_step(self, cursor: Cursor, ranks: int) -> Step:
         """This rank's part of the step after `cursor`."""
         self._connect()
+        if not self._weights or self._weights[1] != cursor.step:
+            raise RolloutError(
+                f"step {cursor.step + 1} was asked for, but the sampler has not been given the "
+                f"weights of step {cursor.step}; publish them after every step"
+            )
         parts = self._call(lambda: self._process.submit("next_step", cursor, ranks))
+        if self._evaluation and self._evaluation_comes_first:
+            self._call(lambda: self._evaluation)
         return dealt_by_first_rank(lambda: parts)
 
     def evaluate(self) -> dict[str, float]:
+        self.begin_evaluation()
+        result = self.finished_evaluation(wait=True)
+        assert result
+        return result[1]
+
+    def begin_evaluation(self, *, before_next_step: bool = False) -> None:
+        """With `before_next_step`, that step is sampled beside it, but not handed over."""
         self._connect()
-        metrics = self._call(lambda: self._process.submit("evaluate"))
-        return on_first_rank(lambda: metrics)
+        if self._unsent:
+            self._send_weights()
+        self._evaluation = self._process.submit("evaluate") if self._owner else Future()
+        self._evaluation_comes_first = before_next_step
+
+    def finished_evaluation(self, *, wait: bool) -> tuple[int, dict[str, float]] | None:
+        """The version that was evaluated and its metrics, once."""
+        if not (evaluation := self._evaluation):
+            return None
+        if wait:
+            self._call(lambda: evaluation)
+        elif on_first_rank(self._is_evaluating):
+            return None
+        self._evaluation = None
+        return on_first_rank(evaluation.result)
+
+    def _is_evaluating(self) -> bool:
+        return bool(self._evaluation and not self._evaluation.done())
 
     def _connect(self) -> None:
         if not self._connected:
             self._call(lambda: self._process.started)
-            self._call(lambda: self._process.submit("connect"))
+            self._call(lambda: self._process.connected)
             self._connected = True
 
-    def _call(self, submit: Callable[[], Future[Any]]) -> Any:
+    def _call(self, submit: Callable[[], Any]) -> Any:
         """Gives the first rank the result. All hear from it often, so silence is a fault."""
-        call: Any = submit() if self._owner else None
+        call: Any = self._process.watch(submit()) if self._owner else None
 
         def poll() -> tuple[bool, bool]:
             process = self._process
             patience = process.stall_seconds if self._connected else process.start_seconds
-            return process.poll(call, patience), process.wants_weights
+            done = process.poll(call, patience, self._evaluation if self._unsent else None)
+            released = self._unsent and not self._is_evaluating()
+            return done, released or (process.wants_weights and not done)
 
         while True:
             done, wanted = on_first_rank(poll)
-            if done:
-                return call and call.result()
             if wanted and self._weights:
                 self._send_weights()
+            if done:
+                return call and call.result()
 
     def _send_weights(self) -> None:
         assert self._weights
         gather, version = self._weights
-        buckets = gather()
+        buckets, self._unsent = gather(), False
 
-        def send() -> None:
+        def send() -> float:
             try:
-                self._process.send_weights(buckets, version)
+                return self._process.send_weights(buckets, version)
             finally:
                 deque(buckets, maxlen=0)  # Each is a collective that the others have entered.
 
         if not self._owner:
             deque(buckets, maxlen=0)
-        on_first_rank(send)
+        self._paused_seconds += on_first_rank(send)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -57,12 +57,17 @@ class RolloutProcess:
             stack.callback(self._worker.stop)
             stack.callback(self._close_actors)
             self.close = stack.pop_all().close
-        self.started = self._worker.started
+        # The actors start now, while the trainer loads and compiles.
+        self.started, self.connected = self._worker.started, self._worker.submit("connect")
 
     def submit(self, method: str, *args: Any) -> Future[Any]:
+        return self.watch(self._worker.submit(method, *args))
+
+    def watch(self, call: Future[Any]) -> Future[Any]:
+        """A wait begins, so what was heard before it no longer counts."""
         self._moved_at = time.monotonic()
         self.wants_weights, self._report_is_current = False, False
-        return self._worker.submit(method, *args)
+        return call
 
     def result(self, call: Future[Any]) -> Any:
         """Of a call in the middle of an update, when the other ranks wait in a collective."""
@@ -70,9 +75,9 @@ class RolloutProcess:
             pass
         return call.result()
 
-    def poll(self, call: Future[Any], patience: float) -> bool:
-        """Waits a moment for `call`, and raises if the run cannot or should not go on."""
-        done = bool(wait([call], timeout=_POLL_SECONDS).done)
+    def poll(self, call: Future[Any], patience: float, other: Future[Any] | None = None) -> bool:
+        """Waits a moment for `call` or `other`. Raises if the run cannot or should not go on."""
+        done = call in wait({call, other or call}, _POLL_SECONDS, FIRST_COMPLETED).done
         # Before the result: the signal may have reached the workers too, and spoilt it.
         if self._stopping():
             raise Stopped
@@ -107,7 +112,7 @@ class RolloutProcess:
 
 def _sender(
     plan: Plan, sizing: Sizing, private: Path, shared: Path, stack: ExitStack
-) -> Callable[..., None]:
+) -> Callable[..., float]:
     if sizing.transfer == "ipc":
         return transfer.by_cuda_ipc
     if sizing.transfer == "nccl" and plan.train:

@@ -79,10 +79,11 @@ class RolloutService:
         health = self._sampler.health()
         return [health.progress, *(player.progress for player in self._players.values())], health
 
-    async def resume(self, version: int) -> None:
-        await self._sampler.resume(version)
+    async def resume(self, version: int) -> float:
+        paused = await self._sampler.resume(version)
         if self._stream and not self._lockstep:  # Or it would share batches with an evaluation.
             self._stream.wake()
+        return paused
 
     async def next_step(self, cursor: Cursor, ranks: int) -> list[Step]:
         """The step after `cursor`. The first call starts the stream there."""
@@ -136,8 +137,8 @@ class RolloutService:
             metrics["actor/restarts"] = len(self._sampler.health().losses)
         return [Step(batch, metrics, groups.cursor, error) for batch in batches]
 
-    async def evaluate(self) -> dict[str, float]:
-        """Metrics of every eval set, under the weights that the sampler has now."""
+    async def evaluate(self) -> tuple[int, dict[str, float]]:
+        """The version of the weights that the sampler has, and the metrics of every eval set."""
         config, version = self._config.eval, self._sampler.version
         temperature = config.temperature
         if temperature is None:
@@ -157,19 +158,23 @@ class RolloutService:
             name: [await player.start(task, (seed, 1, row)) for row, task in enumerate(tasks)]
             for name, tasks in self._plan.eval.items()
         }
-        metrics: dict[str, float] = {}
-        for name in jobs:
-            groups = await asyncio.gather(*jobs[name])
-            used = {v for group in groups for e in group.episodes for v in e.policy_versions}
-            if used != {version}:
+        played = {name: await asyncio.gather(*jobs[name]) for name in jobs}
+        episodes = (e for groups in played.values() for group in groups for e in group.episodes)
+        if (used := {v for episode in episodes for v in episode.policy_versions}) != {version}:
+            if self._sampler.version == version:
                 raise ActorError(f"the evaluation of step {version} met versions {sorted(used)}")
+            return (
+                await self.evaluate()
+            )  # A new actor needed weights, and the trainer had moved on.
+        metrics: dict[str, float] = {}
+        for name, groups in played.items():
             if self._saved:
                 await asyncio.to_thread(records.save_evaluation, self._saved, name, version, groups)
             results = eval_metrics(groups, config.pass_reward)
             metrics |= {f"eval/{name}/{key}": value for key, value in results.items()}
         if self._lockstep:
             self._sampler.forget_prefixes()  # A run that resumes here would not have them.
-        return metrics
+        return version, metrics
 
     def _player(self, name: str, sampling: Sampling, limits: Limits, samples: int) -> Player:
         shared = (self._sampler, self._budget, self._playground, self._scorer)
@@ -177,8 +182,8 @@ class RolloutService:
         if self._lockstep:
             seats = self._config.env.max_episodes if self._config.interactive else sys.maxsize
             kind = partial(LockstepPlayer, seats=seats)
-        self._players[name] = kind(*shared, sampling, limits, samples)
-        return self._players[name]
+        # An evaluation keeps what the last has learnt of its lengths.
+        return self._players.setdefault(name, kind(*shared, sampling, limits, samples))
 
     def _require_signal(
         self, groups: StepGroups, metrics: dict[str, float], error: str | None

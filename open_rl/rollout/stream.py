@@ -10,7 +10,6 @@ from open_rl.advantages import rewards_differ
 from open_rl.config import RolloutConfig
 from open_rl.data.order import Order
 from open_rl.episode import Group, Task
-from open_rl.errors import RolloutError
 from open_rl.rollout.player import Player
 
 
@@ -73,11 +72,7 @@ class RolloutStream:
         self._changed = asyncio.Event()
 
     async def next_step(self) -> StepGroups:
-        if self._player.sampler.version != self._step:
-            raise RolloutError(
-                f"step {self._step + 1} was asked for while the sampler has the weights of step "
-                f"{self._player.sampler.version}; publish them after every step"
-            )
+        """The sampler may lag, as during an evaluation. Past the bound, this waits for it."""
         await self._until(lambda: self._failure is not None or self._step_is_ready())
         if self._failure:
             raise self._failure

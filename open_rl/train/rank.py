@@ -104,7 +104,9 @@ def _build_trainer(
         evaluation = HeldOutLossCallback(plan.eval, config.eval.every)
     else:
         loader = RolloutDataLoader(rollouts, run_dir.path)
-        evaluation = EvalCallback(rollouts, config.eval.every)
+        # A checkpoint that depends on the result has to be of the weights that were evaluated.
+        background = bool(config.rollout.max_staleness) and not config.checkpoint.best_metric
+        evaluation = EvalCallback(rollouts, config.eval.every, background)
         callbacks["parity"] = ParityCallback(config.trainer.max_logprob_gap)
         callbacks["weight_sync"] = WeightSyncCallback(rollouts)
     if plan.eval:

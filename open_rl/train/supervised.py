@@ -44,9 +44,9 @@ class HeldOutLossCallback(PeriodicEvaluation):
     sets: dict[str, list[Task]]
     every: int | None = None
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> None:
         module: Any = self.trainer.train_module
-        return held_out_losses(module, self.sets)
+        self.report(self.step, held_out_losses(module, self.sets))
 
 
 def held_out_losses(module: GRPOTrainModule, sets: dict[str, list[Task]]) -> dict[str, float]:

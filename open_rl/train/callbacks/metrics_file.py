@@ -2,9 +2,9 @@
 
 import json
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback
@@ -17,9 +17,9 @@ class MetricsFileCallback(Callback):
     """A value that is not finite is written as null, since JSON has no other form for it."""
 
     path: Path
-    _last: dict[str, Any] = field(default_factory=dict)
-    _last_start: int = 0
-    _end: int = 0
+    # The step of each line, and where each begins and the last ends.
+    _steps: list[int] = field(default_factory=list)
+    _offsets: list[int] = field(default_factory=lambda: [0])
 
     def pre_train(self) -> None:
         """Drops the lines of steps that will run again, and a line that a crash cut short."""
@@ -28,22 +28,31 @@ class MetricsFileCallback(Callback):
         with writing(self.path), self.path.open("a+b") as file:
             file.seek(0)
             for line in file if self.step else ():
-                if not line.endswith(b"\n") or (record := json.loads(line))["step"] > self.step:
+                if not line.endswith(b"\n") or (step := json.loads(line)["step"]) > self.step:
                     break
-                self._last, self._last_start, self._end = record, self._end, self._end + len(line)
-            file.truncate(self._end)
+                self._note(step, line)
+            file.truncate(self._offsets[-1])
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """A step can come in parts, as around a checkpoint or with a late evaluation."""
         if get_rank() != 0:
             return
-        # A checkpoint makes the Trainer report its step in two parts, which share a line.
-        if self._last.get("step") != step:
-            self._last, self._last_start = {"step": step}, self._end
-        self._last |= {name: _as_json(value) for name, value in sorted(metrics.items())}
+        place = bisect_left(self._steps, step)
         with writing(self.path), self.path.open("r+b") as file:
-            file.seek(self._last_start)
-            file.write(json.dumps(self._last).encode() + b"\n")
-            self._end = file.truncate()
+            file.seek(self._offsets[place])
+            lines = dict(zip(self._steps[place:], file, strict=False))
+            record = json.loads(lines[step]) if step in lines else {"step": step}
+            record |= {name: _as_json(value) for name, value in sorted(metrics.items())}
+            lines[step] = json.dumps(record).encode() + b"\n"
+            del self._steps[place:], self._offsets[place + 1 :]
+            file.seek(self._offsets[place])
+            file.write(b"".join(self._note(*pair) for pair in sorted(lines.items())))
+            file.truncate()
+
+    def _note(self, step: int, line: bytes) -> bytes:
+        self._steps.append(step)
+        self._offsets.append(self._offsets[-1] + len(line))
+        return line
 
 
 def _as_json(value: float) -> float | None:

@@ -21,11 +21,13 @@ class WeightSyncCallback(Callback):
 
     def pre_train(self) -> None:
         self._publish()
+        self.rollouts.take_paused_seconds()  # It had nothing to do yet.
 
     def post_train_batch(self) -> None:
         start = time.perf_counter()
         self._publish()
         self.trainer.record_metric("time/weight_update", time.perf_counter() - start)
+        self.trainer.record_metric("time/sampler_paused", self.rollouts.take_paused_seconds())
 
     def _publish(self) -> None:
         module: Any = self.trainer.train_module
