@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -54,9 +54,10 @@ class _Sequence(NamedTuple):
 
 @dataclass(slots=True)
 class _Row:
-    room: int
-    # Each of its sequences, and the depth at which that branches off the one before.
-    branches: list[tuple[_Sequence, int]]
+    sequences: list[_Sequence]
+    # At which each branches off the one before.
+    depths: list[int]
+    used: int = 0
     # How many tokens the last of them has in common with the sequence being placed.
     common: int = 0
 
@@ -76,12 +77,28 @@ def pack_sequences(
     rows = assign(pack_length)
     if multiple > 1 and rows:
         rows = _spread(assign, rows, len(rows) + -len(rows) % multiple, pack_length)
-    return [_lay_out(row.branches, pack_length if pad else 0) for row in rows]
+    packs = _padding([pack_length if pad else row.used for row in rows])
+    for pack, row in zip(packs, rows, strict=True):
+        _lay_out(row, pack)
+    return packs
 
 
 def empty_pack(length: int) -> PackedBatch:
     """A row of padding, for a rank that has no work but must join the collectives."""
-    return _lay_out([], length)
+    (pack,) = _padding([length])
+    return pack
+
+
+def _padding(lengths: list[int]) -> list[PackedBatch]:
+    """Tokens that see only themselves. One allocation gets huge pages, and so fewer faults."""
+    ids, logprobs = np.zeros((6, sum(lengths)), np.int64), np.zeros(sum(lengths), np.float32)
+    packs = []
+    for start, stop in pairwise([0, *accumulate(lengths)]):
+        tokens, documents, owners, positions, ends, parents = ids[:, start:stop]
+        ends[:], parents[:] = np.arange(1, stop - start + 1), -1
+        own = logprobs[start:stop]
+        packs.append(PackedBatch(tokens, documents, owners, positions, own, ends, parents))
+    return packs
 
 
 def _trained_sequences(episodes: Sequence[Episode]) -> Iterator[_Sequence]:
@@ -89,9 +106,9 @@ def _trained_sequences(episodes: Sequence[Episode]) -> Iterator[_Sequence]:
         for sequence in episode.sequences:
             masked = sequence.tool_mask is not None
             if sequence.trained.any() if masked else len(sequence.reply_ids):
-                tokens = sequence.token_ids
+                key = sequence.token_ids.astype(np.int32, copy=False).tobytes()
                 first = len(sequence.prompt_ids) + (int(sequence.trained.argmax()) if masked else 0)
-                yield _Sequence(tokens.tobytes(), tokens, first, owner, sequence)
+                yield _Sequence(key, np.frombuffer(key, np.int32), first, owner, sequence)
 
 
 def _assign(sequences: list[_Sequence], commons: list[int], capacity: int) -> list[_Row]:
@@ -104,17 +121,18 @@ def _assign(sequences: list[_Sequence], commons: list[int], capacity: int) -> li
             if row.common > common:
                 row.common = common
             depth = row.common if row.common < limit else limit
-            if depth > shared and length - depth <= row.room:
+            if depth > shared and row.used + length - depth <= capacity:
                 chosen, shared = row, depth
         if chosen is None:
-            open_rows = [row for row in open_rows if row.room > capacity // 200]
+            open_rows = [row for row in open_rows if row.used < 0.995 * capacity]
             if len(open_rows) == _OPEN_ROWS:
-                del open_rows[int(np.argmin([row.room for row in open_rows]))]
-            chosen, shared = _Row(capacity, []), 0
+                del open_rows[int(np.argmax([row.used for row in open_rows]))]
+            chosen, shared = _Row([], []), 0
             rows.append(chosen)
             open_rows.append(chosen)
-        chosen.branches.append((sequence, shared))
-        chosen.room, chosen.common = chosen.room - length + shared, length
+        chosen.sequences.append(sequence)
+        chosen.depths.append(shared)
+        chosen.used, chosen.common = chosen.used + length - shared, length
     return rows
 
 
@@ -122,9 +140,11 @@ def _spread(
     assign: Callable[[int], list[_Row]], rows: list[_Row], count: int, capacity: int
 ) -> list[_Row]:
     """Finds, to within 2%, the least capacity at which `count` rows are enough."""
-    low = sum(capacity - row.room for row in rows) // count
-    while capacity - low > max(1, capacity // 50):
-        middle = (low + capacity) // 2
+    low = sum(row.used for row in rows) // count
+    stride = close = max(1, low // 50)
+    while capacity - low > close:
+        # It is seldom far above the mean.
+        middle, stride = min(low + stride, (low + capacity) // 2), 2 * stride
         if len(tried := assign(middle)) <= count:
             rows, capacity = tried, middle
         else:
@@ -132,25 +152,21 @@ def _spread(
     return rows
 
 
-def _lay_out(branches: list[tuple[_Sequence, int]], min_length: int) -> PackedBatch:
-    depths = np.array([depth for _, depth in branches], np.int64)
-    sizes = np.array([len(sequence.tokens) - depth for sequence, depth in branches], np.int64)
-    stops, used = sizes.cumsum(), sizes.sum()
-    input_ids, documents, owners, positions = np.zeros((4, max(min_length, used)), np.int64)
-    documents[:used] = (depths == 0).cumsum().repeat(sizes)
-    positions[:used] = np.arange(used) + (depths + sizes - stops).repeat(sizes)
-    logprobs = np.zeros(len(input_ids), np.float32)
-    for ((_, tokens, first, owner, episode), depth), stop in zip(
-        branches, stops.tolist(), strict=True
-    ):
-        input_ids[stop - len(tokens) + depth : stop] = tokens[depth:]
-        tail = len(tokens) - first
-        logprobs[stop - tail : stop] = episode.logprobs[-tail:]
-        masked = episode.tool_mask is not None
-        owners[stop - tail : stop] = owner * episode.trained[-tail:] if masked else owner
-    logprobs[owners == 0] = 0
-    ends, parents = _link_trees(documents, positions)
-    return PackedBatch(input_ids, documents, owners, positions, logprobs, ends, parents)
+def _lay_out(row: _Row, pack: PackedBatch) -> None:
+    depths = np.array(row.depths)
+    sizes = np.array([len(sequence.tokens) for sequence in row.sequences]) - depths
+    stops = sizes.cumsum()
+    pack.attention_masks[: row.used] = (depths == 0).cumsum().repeat(sizes)
+    pack.position_ids[: row.used] = np.arange(row.used) + (depths + sizes - stops).repeat(sizes)
+    for sequence, depth, stop in zip(row.sequences, row.depths, stops.tolist(), strict=True):
+        _, tokens, first_trained, owner, episode = sequence
+        pack.input_ids[stop - len(tokens) + depth : stop] = tokens[depth:]
+        tail, masked = len(tokens) - first_trained, episode.tool_mask is not None
+        pack.logprobs[stop - tail : stop] = episode.logprobs[-tail:]
+        owners = owner * episode.trained[-tail:] if masked else owner
+        pack.response_masks[stop - tail : stop] = owners
+    pack.logprobs[pack.response_masks == 0] = 0
+    _link_trees(pack)
 
 
 def document_boundaries(attention_masks: np.ndarray) -> np.ndarray:
@@ -158,14 +174,12 @@ def document_boundaries(attention_masks: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(attention_masks, prepend=0, append=0))
 
 
-def _link_trees(
-    attention_masks: np.ndarray, positions: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's subtree end and parent. Padding sees only itself."""
-    ends = np.arange(1, len(positions) + 1)
-    parents = np.where(positions > 0, ends - 2, -1)
+def _link_trees(pack: PackedBatch) -> None:
+    """Gives each token of a document its subtree end and its parent."""
+    positions, ends, parents = pack.position_ids, pack.subtree_ends, pack.parents
+    np.copyto(parents, np.arange(-1, len(parents) - 1), where=positions > 0)
     forks = np.flatnonzero((positions[1:] != positions[:-1] + 1) & (positions[1:] > 0)) + 1
-    starts = np.union1d(document_boundaries(attention_masks), forks)
+    starts = np.union1d(document_boundaries(pack.attention_masks), forks)
     path: list[tuple[int, int, int]] = []  # Runs from the root down: start, stop, first depth.
     depths = [*positions[starts[:-1]].tolist(), 0]  # The end of the last closes it, as a root does.
     for (start, stop), depth in zip(pairwise([*starts.tolist(), 0]), depths, strict=False):
@@ -178,4 +192,3 @@ def _link_trees(
                 path.append((first, cut, top))
                 break
         path.append((start, stop, depth))
-    return ends, parents
