@@ -4,7 +4,6 @@ python -m benchmarks.balance
 """
 
 import json
-import time
 
 import numpy as np
 
@@ -34,15 +33,13 @@ def duration(batches: list[RankBatch]) -> float:
 if __name__ == "__main__":
     for groups, ranks in [(8, 4), (8, 8), (128, 32), (1280, 32)]:
         step = episodes(groups)
-        ones, start = [1.0] * len(step), time.perf_counter()
+        ones = [1.0] * len(step)
         spread = rank_batches(step, ones, PACK_LENGTH, ranks=ranks)
-        seconds = time.perf_counter() - start
         packs = pack_sequences(step, PACK_LENGTH)
         ideal = sum(map(cost_of, packs)) / ranks
         result = {
             "tokens": int(spread[0]["token_counts"].sum()),
             "ranks": ranks,
-            "seconds": seconds,
             "busy_spread": ideal / duration(spread),
             "busy_filled": ideal / duration(deal_packs(packs, ones, ranks, empty_pack(1))),
         }

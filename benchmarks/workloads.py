@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import AutoTokenizer
 
+from open_rl import Episode
+
 # Small enough that reply lengths do not drift, and the optimizer still does all its work.
 LEARNING_RATE = 1e-12
 _MINIATURE_SCALE = 16
@@ -46,6 +48,17 @@ class Workload:
         runs[::2] = rng.geometric(1 / self.mean_reply, self.turns)
         mask = np.repeat(np.arange(len(runs)) % 2 == 0, runs)
         return np.trim_zeros(mask[: self.max_tokens], "b")
+
+    def episodes(self, rng: np.random.Generator, vocabulary: int) -> list[Episode]:
+        """A step of random tokens."""
+        prompts = rng.integers(vocabulary, size=(self.prompts_per_step, self.prompt_tokens))
+        episodes = []
+        for prompt in prompts.repeat(self.samples_per_prompt, axis=0):
+            mask = self.tool_mask(rng)
+            reply = rng.integers(vocabulary, size=len(mask))
+            logprobs = np.full(len(mask), -np.log(vocabulary))
+            episodes.append(Episode(prompt, reply, logprobs, mask if self.turns > 1 else None))
+        return episodes
 
 
 def random_texts(model: str, tokens: int, count: int) -> list[str]:
