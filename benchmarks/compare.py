@@ -73,7 +73,7 @@ def _time_peer(file: Path, args: argparse.Namespace, gpu: bool, load: Workload) 
     chosen = (vllm_settings(plan, length, gpu) if gpu or args.peer_vllm else {}) | args.peer_set
     for recompute in (False, True):
         results = []
-        for size in args.peer_micro_batch or ([2, 4] if gpu else [8]):
+        for size in args.peer_micro_batch:
             tried.append({"micro_batch": size, "recompute": recompute, "tokens_per_second": None})
             settings = peer_settings(plan.config, size, gpu)
             settings |= {"gradient_checkpointing": recompute, **chosen}
@@ -131,6 +131,9 @@ def main() -> None:
         folder = Path(scratch)
         model = named or build_stand_in(folder / "model", args.shape, load.mean_reply, miniature)
         file = _write_config(load, str(model), args, folder)
+        args.peer_micro_batch = args.peer_micro_batch or ([2, 4] if gpu else [8])
+        for size in args.peer_micro_batch if args.only != "ours" else ():
+            peer_settings(load_config(file, args.set), size, gpu)  # Refuses before either runs.
         if args.only != "peer":
             sides["ours"] = _time_ours(file, args, gpu)
             print(f"ours: {json.dumps(sides['ours'])}", file=sys.stderr)  # In case TRL fails.

@@ -21,9 +21,8 @@ from open_rl.rewards.builtin import VERIFIERS
 
 _PEER = "trl"
 _ARMS = {"open_rl": [], "staleness-0": ["rollout.max_staleness=0"], _PEER: []}
-# TRL saves no checkpoints either.
-_SHARED = ["eval.every=2", "eval.samples_per_prompt=1", "eval.temperature=0", "checkpoint={}"]
-_SHARED += ["checkpoint.every=null", "wandb=null"]
+# These replace whole sections, so evaluation is greedy. TRL saves no checkpoints either.
+_SHARED = ["eval={every: 2}", "checkpoint={every: null}", "wandb=null"]
 
 
 def _run(arm: str, overrides: list[str], args: argparse.Namespace, folder: Path) -> dict[str, Any]:

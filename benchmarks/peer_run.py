@@ -19,7 +19,7 @@ _DEFAULT_SHARE, _MOST_AWAKE_SHARE, _MOST_SHARE = 0.3, 0.4, 0.85
 def peer_settings(config: Config, micro_batch: int, gpu: bool) -> dict[str, Any]:
     rollout, optim, objective = config.rollout, config.optim, config.objective
     samples = rollout.prompts_per_step * rollout.samples_per_prompt
-    if samples % micro_batch:
+    if micro_batch < 1 or samples % micro_batch:
         raise SystemExit(f"--peer-micro-batch: {micro_batch} does not divide {samples} samples")
     return {
         "max_steps": config.steps,
@@ -69,7 +69,7 @@ def vllm_settings(plan: Plan, mean_length: float, gpu: bool) -> dict[str, Any]:
     return settings | {
         "vllm_gpu_memory_utilization": round(share, 2),
         # Asleep, it lends its memory to the trainer, but waking takes time.
-        "vllm_enable_sleep_mode": wanted > _MOST_AWAKE_SHARE,
+        "vllm_enable_sleep_mode": wanted > min(share, _MOST_AWAKE_SHARE),
     }
 
 
