@@ -63,6 +63,16 @@ class Sizing:
     # Of vLLM's weights and cache. It refuses to start unless this much of the GPU is free.
     actor_gpu_share: float = 0.0
 
+    def describe(self) -> str:
+        trainer = self.trainer
+        parts = {
+            f"Packs of {trainer.pack_length:,} tokens": True,
+            f"{trainer.recomputed_layers} layers recomputed": trainer.recomputed_layers,
+            "Adam's moments in the host's memory": trainer.offload_optimizer,
+            f"a KV cache of {self.kv_cache_tokens:,} tokens": self.kv_cache_tokens,
+        }
+        return "; ".join(text for text, applies in parts.items() if applies)
+
     @property
     def backend(self) -> str:
         return self.placement.backend
@@ -158,6 +168,11 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
     if gpu and placement.shared:
         spare = gpu.free_bytes - weights - _VLLM_OVERHEAD
         left = {option: spare - trainer_bytes(plan, option) for option in options}
+        # Moving Adam's moments takes seconds, so they stay while the cache holds a whole group.
+        resident = [o for o in options if o.offload_optimizer == options[0].offload_optimizer]
+        group = min(useful, config.rollout.samples_per_prompt * one_sequence)
+        if any(left[option] >= (chosen or group) for option in resident):
+            options = resident
         wanted = chosen or min(useful, _WANTED_KV_SHARE * gpu.total_bytes)
         trainer = next(
             (o for o in options if left[o] >= wanted), max(options, key=left.__getitem__)

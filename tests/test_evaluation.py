@@ -1,6 +1,7 @@
 """An evaluation that the test holds up, beside a Trainer in this process."""
 
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from unittest.mock import Mock
 
@@ -12,7 +13,8 @@ from olmo_core.train.callbacks import Callback
 import open_rl
 import reference
 import tiny
-from open_rl.errors import RolloutError
+from open_rl.errors import RolloutError, Stopped
+from open_rl.rollout import client
 from open_rl.rollout.stream import Cursor
 from open_rl.train.callbacks.evaluation import PeriodicEvaluation
 from open_rl.train.callbacks.step_metrics import StepMetricsCallback
@@ -126,6 +128,27 @@ def test_a_resumed_run_makes_up_for_an_evaluation_that_was_cut_short(evaluated, 
         trainer.global_step += 1
         callback.post_step()
     assert steps == expected
+
+
+@pytest.mark.parametrize("signal_came_first", [False, True])
+def test_a_stop_keeps_a_result_that_came_before_it(signal_came_first, monkeypatch):
+    call, asked, logger = Future(), threading.Event(), Mock()
+    process = Mock(**{"submit.return_value": call, "poll.return_value": True})
+    monkeypatch.setattr(client, "RolloutProcess", lambda *_: process)
+    with open_rl.Rollouts(None, None, None, stopping=asked.is_set) as rollouts:
+        callback = open_rl.EvalCallback(rollouts, every=5, background=True)
+        callback.trainer = Mock(global_step=5, max_steps=9, callbacks={"logger": logger})
+        callback.load_state_dict({"evaluated_step": 0})
+        callback.post_step()
+        callback.trainer.global_step = 7
+        if signal_came_first:
+            asked.set()
+        call.set_result((5, {"eval/test/reward": 0.5}))
+        asked.set()
+        callback.on_error(Stopped())
+    assert callback.state_dict() == {"evaluated_step": 0 if signal_came_first else 5}
+    expected = [] if signal_came_first else [(5, {"eval/test/reward": 0.5})]
+    assert [logged.args for logged in logger.log_metrics.call_args_list] == expected
 
 
 def test_late_metrics_join_the_line_of_their_step(tmp_path):

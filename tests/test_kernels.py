@@ -71,11 +71,10 @@ def test_onednn_layers_equal_torchs(monkeypatch):
 def compiled(tiny_model, tmp_path, monkeypatch):
     """Has more layers than the compiler allows variants, with two kinds of attention."""
     settings = json.loads((tiny_model("olmo3") / "config.json").read_text())
-    monkeypatch.setitem(
-        tiny.KINDS,
-        "olmo3-deep",
-        tiny.KINDS["olmo3"] | {"num_hidden_layers": 10, "layer_types": settings["layer_types"] * 5},
-    )
+    deep = {"num_hidden_layers": 10, "layer_types": settings["layer_types"] * 5, "vocab_size": 700}
+    monkeypatch.setitem(tiny.KINDS, "olmo3-deep", tiny.KINDS["olmo3"] | deep)
+    for limit in ("CPU_CHUNK_LOGITS", "GPU_CHUNK_LOGITS"):
+        monkeypatch.setattr(head, limit, 2**15)
     folder = tiny.save_model("olmo3-deep", tmp_path)
 
     def build(device):

@@ -61,7 +61,9 @@ def test_4b_with_long_replies_fits_one_h100_once_its_moments_are_on_the_host():
     assert actor + trainer_bytes(plan, sizing.trainer) <= H100.free_bytes - 3 * GIB
     with pytest.raises(ConfigError, match="4B and its actor need"):
         size_for(plan, None, replace(H100, host_bytes=32 * GIB), 1)
-    assert not size_for(plan_for("1.7B"), None, H100, 1).trainer.offload_optimizer
+    assert "36 layers recomputed; Adam's moments in the host's memory" in sizing.describe()
+    tight = Gpu(47 * GIB, 48 * GIB, 99 * GIB)
+    assert not size_for(plan_for("1.7B", 1024), None, tight, 1).trainer.offload_optimizer
 
 
 def test_no_more_layers_are_recomputed_than_must_be():

@@ -60,7 +60,8 @@ class ActorPool:
             if keeper.done():
                 keeper.result()
         blank = any(actor.version is None for actor in self._up)
-        return Health(len(self._up) < len(self._starts), blank, tuple(self._losses))
+        starting = len(self._up) < len(self._starts)
+        return Health(starting, blank, tuple(self._losses), serving=bool(self._serving()))
 
     async def generate(
         self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: Home

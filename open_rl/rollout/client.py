@@ -35,6 +35,7 @@ class Rollouts:
         stopping: Callable[[], bool] = lambda: False,
     ) -> None:
         self._arguments = (plan, sizing, nodes or [Node()], logs, saved, stopping)
+        self._stopping = stopping
         self._weights: tuple[Callable[[], Iterator[Bucket]], int] | None = None
         self._owner = self._connected = self._unsent = self._evaluation_comes_first = False
         self._evaluation: Future[Any] | None = None
@@ -90,8 +91,16 @@ class Rollouts:
         self._connect()
         if self._unsent:
             self._send_weights()
-        self._evaluation = self._process.submit("evaluate") if self._owner else Future()
-        self._evaluation_comes_first = before_next_step
+        outcome: Future[Any] = Future()
+        self._evaluation, self._evaluation_comes_first = outcome, before_next_step
+
+        def accept(call: Future[Any]) -> None:
+            if not self._stopping():  # The signal may have reached the workers too, and spoilt it.
+                error = call.exception()
+                outcome.set_exception(error) if error else outcome.set_result(call.result())
+
+        if self._owner:
+            self._process.submit("evaluate").add_done_callback(accept)
 
     def finished_evaluation(self, *, wait: bool) -> tuple[int, dict[str, float]] | None:
         """The version that was evaluated and its metrics, once."""
@@ -121,8 +130,10 @@ class Rollouts:
             process = self._process
             patience = process.stall_seconds if self._connected else process.start_seconds
             done = process.poll(call, patience, self._evaluation if self._unsent else None)
-            released = self._unsent and not self._is_evaluating()
-            return done, released or (process.wants_weights and not done)
+            needed = process.health.wants_weights and not done
+            if self._unsent:  # A new actor can wait for the evaluation, unless that waits for it.
+                needed = not self._is_evaluating() or (needed and not process.health.serving)
+            return done, needed
 
         while True:
             done, wanted = on_first_rank(poll)

@@ -41,7 +41,7 @@ class RolloutProcess:
         self.stall_seconds = config.rollout.stall_timeout or max(_STALL_SECONDS, 2 * max(allowed))
         self.start_seconds = max(self.stall_seconds, config.actor.timeout)
         self._update_seconds = 0.8 * config.resources.timeout
-        self.wants_weights = self._report_is_current = False
+        self.health, self._report_is_current = Health(), False
         self._report: Future[Any] | None = None
         self._progress: list[int] = []
         self._losses, self._moved_at = 0, time.monotonic()
@@ -66,7 +66,7 @@ class RolloutProcess:
     def watch(self, call: Future[Any]) -> Future[Any]:
         """A wait begins, so what was heard before it no longer counts."""
         self._moved_at = time.monotonic()
-        self.wants_weights, self._report_is_current = False, False
+        self.health, self._report_is_current = Health(), False
         return call
 
     def result(self, call: Future[Any]) -> Any:
@@ -101,7 +101,7 @@ class RolloutProcess:
         for loss in health.losses[self._losses :]:
             log.warning("Replacing an actor: %s", loss)
         self._progress, self._losses = progress, len(health.losses)
-        self.wants_weights = health.wants_weights and self._report_is_current
+        self.health = health if self._report_is_current else Health()
 
     def _close_actors(self) -> None:
         """They would end a moment after their parent anyway. This has them gone on return."""

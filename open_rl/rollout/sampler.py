@@ -35,6 +35,7 @@ class Health(NamedTuple):
     losses: tuple[str, ...] = ()
     # Where one reply can take an hour, this grows with each token.
     progress: int = 0
+    serving: bool = True
 
 
 class Sampler(Protocol):

@@ -74,12 +74,13 @@ class GRPOTrainModule(TrainModule):
         return policy
 
     def on_attach(self) -> None:
-        """Compiles while the actors start, on a full pack, so a lack of memory shows now too."""
+        """Compiles while the actors start."""
         if self.sizing.compile:
             length = self.sizing.pack_length
             full = Episode(np.zeros(1), np.zeros(length - 1), np.zeros(length - 1))
             self.measure(rank_batches([full], [0.0], length)[0], backward=True)
             self.zero_grads()
+            torch.cuda.empty_cache()  # An actor on this GPU may not have taken its share yet.
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         for name, value in self.accumulate_gradients(batch).items():

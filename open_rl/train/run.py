@@ -84,5 +84,7 @@ def _announce(plan: Plan, sizing: Sizing, step: int) -> None:
         f"{len(plan.train):,} {what} ({sizing.trainer.device}, {sizing.trainer.precision}{sampler})"
     )
     placement = sizing.placement
+    if sizing.trainer.device == "cuda":
+        say(sizing.describe())
     if len(placement.rank_nodes) > 1 or len(placement.actors) > 1:
         say(f"{placement.describe()}; shard degree {sizing.trainer.shard_degree}")

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from olmo_core.train.callbacks import Callback
 
+from open_rl.errors import RolloutError
 from open_rl.rollout.client import Rollouts
 
 log = logging.getLogger(__name__)
@@ -67,6 +69,11 @@ class EvalCallback(PeriodicEvaluation):
         self._collect(wait=False)
         super().post_step()
 
+    def on_error(self, exc: BaseException) -> None:
+        if isinstance(exc, RolloutError):  # It is raised on every rank, and a checkpoint follows.
+            with suppress(RolloutError):
+                self._collect(wait=False)
+
     def evaluate(self) -> None:
         self._collect(wait=True)
         if self._evaluated_step != self.step:
@@ -80,5 +87,5 @@ class EvalCallback(PeriodicEvaluation):
         if result := self.rollouts.finished_evaluation(wait=wait):
             step, begun = result[0], self._begun_step
             if step != begun:
-                log.warning(f"An actor was lost, so step {step} is evaluated in place of {begun}.")
+                log.warning(f"No actor was left, so step {step} is evaluated in place of {begun}.")
             self.report(*result)

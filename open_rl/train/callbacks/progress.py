@@ -45,6 +45,8 @@ class ProgressCallback(Callback):
         steps = self.trainer.max_steps or step
         self._step_seconds.append(metrics["time/step"] + metrics.get("time/eval", 0))
         left = timedelta(seconds=round(fmean(self._step_seconds) * (steps - step)))
+        if step == 1:  # It waited for the first samples, and for the first evaluation.
+            self._step_seconds.clear()
         reward = f"{metrics['reward/mean']:.3f}" if "reward/mean" in metrics else "none"
         supervised = "data/epochs" in metrics
         headline = f"loss {metrics['loss/total']:.3f}" if supervised else f"reward {reward}"
