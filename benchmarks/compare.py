@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import math
 import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -73,7 +75,9 @@ def _time_peer(file: Path, args: argparse.Namespace, gpu: bool, load: Workload) 
     chosen = (vllm_settings(plan, length, gpu) if gpu or args.peer_vllm else {}) | args.peer_set
     for recompute in (False, True):
         results = []
-        for size in args.peer_micro_batch:
+        speeds: list[float] = []
+        for size in args.peer_micro_batch or _doubling(2 if gpu else 4, load.samples, speeds):
+            speeds.append(0.0)
             tried.append({"micro_batch": size, "recompute": recompute, "tokens_per_second": None})
             settings = peer_settings(plan.config, size, gpu)
             settings |= {"gradient_checkpointing": recompute, **chosen}
@@ -85,11 +89,19 @@ def _time_peer(file: Path, args: argparse.Namespace, gpu: bool, load: Workload) 
                     raise
                 print(f"peer: out of memory at a micro-batch of {size}", file=sys.stderr)
                 continue
-            tried[-1]["tokens_per_second"] = summary["tokens_per_second"]
+            tried[-1]["tokens_per_second"] = speeds[-1] = summary["tokens_per_second"]
             results.append(summary | {"settings": settings, "tried": tried})
         if results:
             return max(results, key=lambda result: result["tokens_per_second"])
     raise SystemExit("TRL ran out of memory at every micro-batch, even with recomputation")
+
+
+def _doubling(size: int, samples: int, speeds: list[float]) -> Iterator[int]:
+    """For as long as the last of `speeds` is the best."""
+    size = math.gcd(size, samples)
+    while samples % size == 0 and (not speeds or speeds[-1] > max(speeds[:-1], default=0)):
+        yield size
+        size *= 2
 
 
 def _pair(text: str) -> tuple[str, Any]:
@@ -109,7 +121,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--only", choices=["ours", "peer"])
     add("--set", **pairs, help="for open_rl; TRL follows its batch, loss, optimizer and precision")
     add("--peer-set", **pairs, type=_pair, help="for TRL's GRPOConfig")
-    add("--peer-micro-batch", type=int, nargs="+", help="to try; 2 4 on a GPU, and 8 on a CPU")
+    add("--peer-micro-batch", type=int, nargs="+", help="by default, doubled while that helps")
     add("--peer-vllm", action="store_true", help="gives TRL colocated vLLM on a CPU too")
     args = parser.parse_args()
     args.load, args.peer_set = dict(args.load), dict(args.peer_set)
@@ -131,8 +143,7 @@ def main() -> None:
         folder = Path(scratch)
         model = named or build_stand_in(folder / "model", args.shape, load.mean_reply, miniature)
         file = _write_config(load, str(model), args, folder)
-        args.peer_micro_batch = args.peer_micro_batch or ([2, 4] if gpu else [8])
-        for size in args.peer_micro_batch if args.only != "ours" else ():
+        for size in args.peer_micro_batch or ():
             peer_settings(load_config(file, args.set), size, gpu)  # Refuses before either runs.
         if args.only != "peer":
             sides["ours"] = _time_ours(file, args, gpu)

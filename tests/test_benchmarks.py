@@ -107,6 +107,9 @@ def test_trl_recomputes_only_if_no_micro_batch_fits_and_its_best_counts(monkeypa
     best = compare._time_peer(tmp_path, args, False, WORKLOADS["cpu"])
     assert [run["tokens_per_second"] for run in best["tried"]] == [None] * 4 + [50, None, 100, 25]
     assert best["settings"]["per_device_train_batch_size"] == 4
+    args.peer_micro_batch = None
+    tried = compare._time_peer(tmp_path, args, False, WORKLOADS["cpu"])["tried"]
+    assert [run["micro_batch"] for run in tried] == [4, 4, 8]  # It doubles while that helps.
 
 
 @pytest.mark.skipif(not find_spec("trl"), reason="TRL is in the benchmark group")
