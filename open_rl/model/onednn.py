@@ -1,5 +1,6 @@
 """Float32 matrix products on a CPU. torch's default, MKL, leaves AVX-512 unused on AMD's."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.backends.cpu import get_cpu_capability
 _USEFUL = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
 # Each new shape costs oneDNN a kernel build, which a small product does not repay.
 _MIN_MULTIPLICATIONS = 2**21
+# torch and oneDNN each keep the kernels of 1,024 shapes, or 700 MiB. Packs seldom repeat a shape.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 
 def product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
