@@ -163,9 +163,8 @@ class RolloutService:
         if (used := {v for episode in episodes for v in episode.policy_versions}) != {version}:
             if self._sampler.version == version:
                 raise ActorError(f"the evaluation of step {version} met versions {sorted(used)}")
-            return (
-                await self.evaluate()
-            )  # A new actor needed weights, and the trainer had moved on.
+            # A new actor needed weights, and the trainer had moved on.
+            return await self.evaluate()
         metrics: dict[str, float] = {}
         for name, groups in played.items():
             if self._saved:
