@@ -23,7 +23,7 @@ from benchmarks.watch import watch
 from benchmarks.window import Window, sampled_during
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload, random_texts
 from open_rl import load_config, make_plan
-from open_rl.config_file import parse_option
+from open_rl.config.file import parse_option
 
 _CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HERE = Path(__file__).parent

@@ -24,7 +24,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.rewards import noise, verifier_reward
 from benchmarks.slow_tool import SlowTool, trl_rollout
-from open_rl.config_file import load_config
+from open_rl.config.file import load_config
 
 _EVAL_BATCH = 256
 

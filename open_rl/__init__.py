@@ -26,7 +26,7 @@ _HOMES = {
     "Tool": "envs.env",
     "WandbCallback": "train.callbacks.wandb",
     "WeightSyncCallback": "train.callbacks.weight_sync",
-    "load_config": "config_file",
+    "load_config": "config.file",
     "make_plan": "plan",
     "pack_sequences": "packing",
     "rank_batches": "batch",

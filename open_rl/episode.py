@@ -85,6 +85,9 @@ class Episode:
     limit: str | None = None
     # Whether the last turn began inside a reasoning block, if it differs from the task's first.
     opens_reasoning: bool | None = None
+    # Once its step has taken it: `trained`, or why not.
+    status: str | None = None
+    advantage: float | None = None
 
     def __post_init__(self) -> None:
         self.prompt_ids = np.asarray(self.prompt_ids, dtype=np.int32)

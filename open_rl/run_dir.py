@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from open_rl.config import Config
-from open_rl.config_file import dump_config, load_config
+from open_rl.config.file import dump_config, load_config
 from open_rl.errors import RunDirError, listing, writing
 
 FORMAT_VERSION = 1
@@ -141,14 +141,14 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
         lock.release()
 
 
-def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
-    """A reader, or a run that resumes after a crash, sees the old text or the new."""
+def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    """A reader, or a run that resumes after a crash, sees the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.unlink(missing_ok=True)
         partial.touch(mode)
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(path)
 
 

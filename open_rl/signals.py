@@ -4,6 +4,9 @@ import signal
 
 from open_rl.terminal import say
 
+# The exit status of a command that a signal has stopped.
+INTERRUPTED = 130
+
 
 class StopRequest:
     """Until it is `patient`, there is nothing to save, and a signal ends the process at once."""

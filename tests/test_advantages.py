@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from open_rl.advantages import group_advantages, rewards_differ
+from open_rl.objective.advantages import group_advantages, rewards_differ
 from open_rl.rollout.metrics import pass_at_k
 
 

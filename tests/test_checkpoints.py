@@ -12,9 +12,9 @@ from olmo_core.train.callbacks import Callback
 import reference
 import tiny
 from open_rl import CheckpointCallback, GRPOTrainModule, ModelSource, rank_batches
-from open_rl.config_file import load_config
+from open_rl.config.file import load_config
 from open_rl.errors import ConfigError, StorageError
-from open_rl.memory import TrainerSizing
+from open_rl.sizing.memory import TrainerSizing
 from open_rl.train.callbacks.step_metrics import StepMetricsCallback
 from open_rl.train.loader import StepLoader
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from open_rl import load_config
-from open_rl.config_file import config_keys, dump_config
+from open_rl.config.file import config_keys, dump_config
 from open_rl.errors import ConfigError
 
 ROOT = Path(__file__).parents[1]

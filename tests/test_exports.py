@@ -20,7 +20,7 @@ import reference
 from loopback import serve, wait_until
 from open_rl import ModelSource
 from open_rl.config import CheckpointConfig
-from open_rl.config_file import validate
+from open_rl.config.file import validate
 from open_rl.errors import ConfigError, RunDirError, StorageError
 from open_rl.model import export
 from open_rl.model.policy import Policy

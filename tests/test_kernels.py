@@ -10,9 +10,9 @@ from torch.nn.attention import flex_attention
 
 import tiny
 from open_rl import Episode, GRPOTrainModule, ModelSource, pack_sequences
-from open_rl.memory import TrainerSizing
 from open_rl.model import head, onednn
 from open_rl.packing import empty_pack
+from open_rl.sizing.memory import TrainerSizing
 from open_rl.train import module as train_module
 
 LENGTH = 256

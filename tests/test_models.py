@@ -12,10 +12,10 @@ import reference
 import tiny
 from open_rl import Episode, ModelSource, pack_sequences
 from open_rl.errors import ModelError
-from open_rl.memory import parameter_count
 from open_rl.model.attention import FlexKernel
 from open_rl.model.policy import Policy
 from open_rl.model.weights import load_hf_weights
+from open_rl.sizing.memory import parameter_count
 
 
 def load_policy(folder):

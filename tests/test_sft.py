@@ -12,7 +12,7 @@ import reference
 import tiny
 from open_rl import GRPOTrainModule, make_plan, rank_batches
 from open_rl.errors import DataError
-from open_rl.memory import TrainerSizing
+from open_rl.sizing.memory import TrainerSizing
 
 SUPERVISED = {"objective": "sft", "reward": []}
 SPLITS = {"train": slice(24), "eval": slice(24, None)}

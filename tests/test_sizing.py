@@ -10,9 +10,9 @@ import tiny
 from open_rl import ModelSource
 from open_rl.episode import Task
 from open_rl.errors import ConfigError
-from open_rl.memory import GIB, parameter_count, trainer_bytes
 from open_rl.plan import Plan
 from open_rl.sizing import Gpu, require_host_memory, size_for
+from open_rl.sizing.memory import GIB, parameter_count, trainer_bytes
 
 SHAPES = {"0.6B": (1024, 3072, 28, 16), "1.7B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}
 H100, RTX_4090 = Gpu(78 * GIB, 79 * GIB, 48 * GIB), Gpu(23 * GIB, 24 * GIB)

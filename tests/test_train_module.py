@@ -12,8 +12,8 @@ import tiny
 from open_rl import Episode, GRPOTrainModule, ModelSource, pack_sequences, rank_batches
 from open_rl.batch import deal_packs
 from open_rl.config import OptimConfig
-from open_rl.memory import TrainerSizing
 from open_rl.packing import empty_pack
+from open_rl.sizing.memory import TrainerSizing
 from open_rl.train.optimizer import learning_rate
 
 OBJECTIVES = {

@@ -1,7 +1,7 @@
 """The built-in verifiers by name, and by the name of a row's `dataset`."""
 
 from open_rl.config import RewardConfig
-from open_rl.config_file import validate
+from open_rl.config.file import validate
 from open_rl.rewards.choice import Choice
 from open_rl.rewards.code import Code
 from open_rl.rewards.judge import Judge

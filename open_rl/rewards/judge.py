@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from open_rl.config_section import Text
+from open_rl.config.section import Text
 from open_rl.data.rows import reference_answers
 from open_rl.episode import Prompt, Score
 from open_rl.errors import RewardError

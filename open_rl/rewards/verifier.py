@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from open_rl.config_section import Section
+from open_rl.config.section import Section
 from open_rl.data.rows import ANSWER_COLUMNS, reference_answers
 from open_rl.episode import Prompt, Score
 from open_rl.reasoning import after_reasoning

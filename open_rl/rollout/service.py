@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from open_rl.advantages import group_advantages
 from open_rl.batch import RankBatch, rank_batches
 from open_rl.cluster.nodes import Node
 from open_rl.envs.turns import Limits
 from open_rl.errors import ActorError, NoSignalError
+from open_rl.objective.advantages import group_advantages
 from open_rl.plan import Plan
-from open_rl.rollout import records
+from open_rl.records import save_groups
 from open_rl.rollout.actor_pool import ActorPool
 from open_rl.rollout.lockstep import LockstepPlayer
 from open_rl.rollout.metrics import eval_metrics, step_metrics
@@ -108,8 +108,14 @@ class RolloutService:
             draw: group_advantages(group.rewards, config.objective.advantages)
             for draw, group in groups.kept.items()
         }
+        both = dict(sorted((groups.kept | groups.dropped).items()))
+        for draw, group in both.items():
+            for sample, episode in enumerate(group.episodes):
+                status = "trained" if draw in groups.kept else "equal_rewards"
+                episode.status = "abstained" if episode.score.reward is None else status
+                episode.advantage = advantages[draw][sample] if draw in groups.kept else None
         if self._saved:
-            await asyncio.to_thread(records.save_step, self._saved, groups, advantages)
+            await asyncio.to_thread(save_groups, self._saved, groups.cursor.step, both)
         everything = [*groups.kept.values(), *groups.dropped.values()]
         errors = (episode.score.error for group in everything for episode in group.episodes)
         metrics, error = step_metrics(groups), next(filter(None, errors), None)
@@ -168,7 +174,8 @@ class RolloutService:
         metrics: dict[str, float] = {}
         for name, groups in played.items():
             if self._saved:
-                await asyncio.to_thread(records.save_evaluation, self._saved, name, version, groups)
+                folder = self._saved / "eval" / name
+                await asyncio.to_thread(save_groups, folder, version, dict(enumerate(groups)))
             results = eval_metrics(groups, config.pass_reward)
             metrics |= {f"eval/{name}/{key}": value for key, value in results.items()}
         if self._lockstep:

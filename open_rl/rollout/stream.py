@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from open_rl.advantages import rewards_differ
 from open_rl.config import RolloutConfig
 from open_rl.data.order import Order
 from open_rl.episode import Group, Task
+from open_rl.objective.advantages import rewards_differ
 from open_rl.rollout.player import Player
 
 

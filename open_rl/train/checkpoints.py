@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from open_rl.cluster.ranks import is_first_rank, on_first_rank
 from open_rl.errors import writing
-from open_rl.memory import free_host_bytes
+from open_rl.sizing.memory import free_host_bytes
 from open_rl.staging import sync
 
 _PARTIAL = "partial-"

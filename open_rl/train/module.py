@@ -18,14 +18,14 @@ from torch.distributed.fsdp import FSDPModule
 from open_rl.batch import rank_batches
 from open_rl.config import Config
 from open_rl.episode import Episode
-from open_rl.memory import TrainerSizing
 from open_rl.model.attention import to_device
 from open_rl.model.onednn import use_onednn
 from open_rl.model.policy import Policy
 from open_rl.model.source import ModelSource
 from open_rl.model.weights import load_hf_weights
-from open_rl.objective import episode_weights, token_losses
+from open_rl.objective.loss import episode_weights, token_losses
 from open_rl.packing import PackedBatch
+from open_rl.sizing.memory import TrainerSizing
 from open_rl.train.optimizer import Optimizer, learning_rate
 
 

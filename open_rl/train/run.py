@@ -11,8 +11,8 @@ from open_rl.cluster.ranks import on_first_rank
 from open_rl.errors import writing
 from open_rl.model.export import export_checkpoint, is_exported, save_description
 from open_rl.plan import Plan
+from open_rl.records import discard_from
 from open_rl.rollout.client import Rollouts
-from open_rl.rollout.records import discard_from
 from open_rl.run_dir import RunDir
 from open_rl.signals import StopRequest
 from open_rl.sizing import Sizing, size_run

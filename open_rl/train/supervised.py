@@ -12,8 +12,8 @@ from olmo_core.distributed.utils import get_world_size
 from open_rl.batch import RankBatch, rank_batches
 from open_rl.cluster.ranks import dealt_by_first_rank
 from open_rl.episode import Task
-from open_rl.memory import TrainerSizing
 from open_rl.plan import Plan
+from open_rl.sizing.memory import TrainerSizing
 from open_rl.train.callbacks.evaluation import PeriodicEvaluation
 from open_rl.train.loader import StepLoader
 from open_rl.train.module import GRPOTrainModule

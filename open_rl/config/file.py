@@ -9,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from open_rl.config import Config
-from open_rl.config_section import Section
+from open_rl.config.section import Section
 from open_rl.errors import ConfigError, listing, nearest
 
 MAX_CONFIG_BYTES = 256 * 1024

@@ -13,7 +13,9 @@ import torch
 from open_rl.cluster.placement import Placement, place, require_whole_copies
 from open_rl.config import Config, ResourcesConfig
 from open_rl.errors import ConfigError
-from open_rl.memory import (
+from open_rl.model import TILE
+from open_rl.plan import Plan
+from open_rl.sizing.memory import (
     GIB,
     TrainerSizing,
     cached_token_bytes,
@@ -24,8 +26,6 @@ from open_rl.memory import (
     trainer_bytes,
     width_of,
 )
-from open_rl.model import TILE
-from open_rl.plan import Plan
 
 _GPU_PACK_LENGTHS = (16384, 8192, 4096, 2048)
 _CPU_KV_CACHE = 2 * GIB

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from open_rl.config_schedulers import BeakerConfig, SlurmConfig
-from open_rl.config_section import Named, Options, Section, Text, as_list
+from open_rl.config.schedulers import BeakerConfig, SlurmConfig
+from open_rl.config.section import Named, Options, Section, Text, as_list
 from open_rl.errors import nearest
 
 Precision = Literal["float32", "bfloat16"]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from open_rl.config_section import Section, Text, as_list, refuse_secret
+from open_rl.config.section import Section, Text, as_list, refuse_secret
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]

@@ -1,0 +1,8 @@
+"""`open-rl report`."""
+
+import argparse
+from collections.abc import Callable
+
+
+def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+    pass

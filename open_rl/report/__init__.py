@@ -1,0 +1,1 @@
+"""Shows runs: as one HTML file, and as a wandb workspace."""
