@@ -41,6 +41,6 @@ if __name__ == "__main__":
             "tokens": int(spread[0]["token_counts"].sum()),
             "ranks": ranks,
             "busy_spread": ideal / duration(spread),
-            "busy_filled": ideal / duration(deal_packs(packs, ones, ranks, empty_pack(1))),
+            "busy_filled": ideal / duration(deal_packs([packs], ones, ranks, empty_pack(1))),
         }
         print(json.dumps({name: round(float(value), 2) for name, value in result.items()}))

@@ -1,7 +1,8 @@
-"""Deals the packs of one step out to the ranks."""
+"""Splits a step's episodes into minibatches, and deals their packs out to the ranks."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from itertools import pairwise
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -12,10 +13,22 @@ from open_rl.packing import PackedBatch, empty_pack, pack_sequences
 _KEYS_PER_TOKEN = 16384
 
 
+class Minibatch(NamedTuple):
+    """What one update trains on."""
+
+    # Places among a rank's packs.
+    packs: range
+    # Of every episode of the step, over all ranks: 0 for those of other minibatches.
+    token_counts: np.ndarray
+    # Whether the forks of some episode lie in several packs.
+    splits_episodes: bool
+
+
 class RankBatch(TypedDict):
     """One rank's packs, with the per-episode values of the whole step."""
 
     packs: list[PackedBatch]
+    minibatches: list[Minibatch]
     advantages: np.ndarray
     token_counts: np.ndarray
 
@@ -27,25 +40,43 @@ def rank_batches(
     *,
     ranks: int = 1,
     pad: bool = False,
+    minibatches: int = 1,
 ) -> list[RankBatch]:
-    """A batch for each rank."""
+    """A batch for each rank. A minibatch takes episodes that follow each other, as a group's do."""
     if len(episodes) != len(advantages):
         raise ValueError(f"{len(advantages)} advantages for {len(episodes)} episodes")
-    packs = pack_sequences(episodes, pack_length, pad=pad, multiple=ranks)
-    return deal_packs(packs, advantages, ranks, empty_pack(pack_length if pad else 1))
+    ends = [-(-len(episodes) * number // minibatches) for number in range(minibatches + 1)]
+    parts = [
+        pack_sequences(
+            episodes[start:end], pack_length, pad=pad, multiple=ranks, first_id=start + 1
+        )
+        for start, end in pairwise(ends)
+    ]
+    return deal_packs(parts, advantages, ranks, empty_pack(pack_length if pad else 1))
 
 
 def deal_packs(
-    packs: list[PackedBatch], advantages: Sequence[float], ranks: int, filler: PackedBatch
+    parts: list[list[PackedBatch]], advantages: Sequence[float], ranks: int, filler: PackedBatch
 ) -> list[RankBatch]:
-    """All ranks get as many packs, because every pack runs collectives."""
-    counts = np.zeros(len(advantages), np.int64)
-    for pack in packs:
-        counts += pack.token_counts(len(advantages))
-    # Ranks wait for each other at every layer, so packs that run together should cost the same.
-    packs = sorted(packs, key=cost_of, reverse=True) + [filler] * (-len(packs) % ranks)
+    """All ranks get as many packs of each minibatch, because every pack runs collectives."""
+    packs: list[PackedBatch] = []
+    minibatches, episodes = [], len(advantages)
+    for part in parts:
+        counts, places = np.zeros(episodes, np.int64), 0
+        for own in (pack.token_counts(episodes) for pack in part):
+            counts, places = counts + own, places + int(np.count_nonzero(own))
+        start = len(packs) // ranks
+        # Ranks wait for each other at every layer, so packs that run together should cost the same.
+        packs += sorted(part, key=cost_of, reverse=True) + [filler] * (-len(part) % ranks)
+        split = bool(places > np.count_nonzero(counts))
+        minibatches.append(Minibatch(range(start, len(packs) // ranks), counts, split))
     return [
-        RankBatch(packs=packs[rank::ranks], advantages=np.array(advantages), token_counts=counts)
+        RankBatch(
+            packs=packs[rank::ranks],
+            minibatches=minibatches,
+            advantages=np.array(advantages),
+            token_counts=np.sum([minibatch.token_counts for minibatch in minibatches], axis=0),
+        )
         for rank in range(ranks)
     ]
 

@@ -85,7 +85,7 @@ class Episode:
     limit: str | None = None
     # Whether the last turn began inside a reasoning block, if it differs from the task's first.
     opens_reasoning: bool | None = None
-    # Once its step has taken it: `trained`, or why not.
+    # Once its group is scored for training: `trained`, or why not.
     status: str | None = None
     advantage: float | None = None
 
@@ -157,6 +157,14 @@ class Group:
     @property
     def rewards(self) -> list[float | None]:
         return [episode.score.reward for episode in self.episodes]
+
+    def passes(self, goal: float) -> int:
+        """How many episodes reach it. The margin lets weights of 0.7, 0.2 and 0.1 add up to 1."""
+        return sum(reward is not None and reward >= goal - 1e-9 for reward in self.rewards)
+
+    @property
+    def trained(self) -> bool:
+        return any(episode.status == "trained" for episode in self.episodes)
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

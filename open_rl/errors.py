@@ -62,8 +62,12 @@ class ActorError(RolloutError):
     """A process that samples or scores has died, hung or refused a request."""
 
 
+class AdvantageError(RolloutError):
+    """A user's advantage function has failed."""
+
+
 class NoSignalError(RolloutError):
-    """Step after step, no group had rewards that differ."""
+    """Step after step, no group had rewards that differ; or every prompt has retired."""
 
 
 class StallError(RolloutError):

@@ -32,6 +32,8 @@ class PackedBatch:
     subtree_ends: np.ndarray
     # The token from which each token is predicted; -1 for a root.
     parents: np.ndarray
+    # For a trained token, which of its episode's sequences it is in.
+    fork_numbers: np.ndarray
 
     @property
     def targets(self) -> np.ndarray:
@@ -49,6 +51,7 @@ class _Sequence(NamedTuple):
     # A trained token carries one episode's id, so sharing stops before the first.
     first_trained: int
     owner: int
+    fork: int
     episode: Episode
 
 
@@ -63,13 +66,18 @@ class _Row:
 
 
 def pack_sequences(
-    episodes: Sequence[Episode], pack_length: int, *, pad: bool = False, multiple: int = 1
+    episodes: Sequence[Episode],
+    pack_length: int,
+    *,
+    pad: bool = False,
+    multiple: int = 1,
+    first_id: int = 1,
 ) -> list[PackedBatch]:
     """Rows of at most `pack_length` tokens (exactly, with `pad`) that train each token once.
 
     They are filled evenly up to a `multiple` in number, as far as there are sequences to spread.
     """
-    sequences = sorted(_trained_sequences(episodes), key=attrgetter("key"))
+    sequences = sorted(_trained_sequences(episodes, first_id), key=attrgetter("key"))
     if (longest := max((len(s.tokens) for s in sequences), default=0)) > pack_length:
         raise ValueError(f"an episode of {longest} tokens exceeds packs of {pack_length}")
     commons = [0, *(common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences))]
@@ -91,24 +99,24 @@ def empty_pack(length: int) -> PackedBatch:
 
 def _padding(lengths: list[int]) -> list[PackedBatch]:
     """Tokens that see only themselves. One allocation gets huge pages, and so fewer faults."""
-    ids, logprobs = np.zeros((6, sum(lengths)), np.int64), np.zeros(sum(lengths), np.float32)
+    ids, logprobs = np.zeros((7, sum(lengths)), np.int64), np.zeros(sum(lengths), np.float32)
     packs = []
     for start, stop in pairwise([0, *accumulate(lengths)]):
-        tokens, documents, owners, positions, ends, parents = ids[:, start:stop]
+        tokens, documents, owners, positions, ends, parents, forks = ids[:, start:stop]
         ends[:], parents[:] = np.arange(1, stop - start + 1), -1
         own = logprobs[start:stop]
-        packs.append(PackedBatch(tokens, documents, owners, positions, own, ends, parents))
+        packs.append(PackedBatch(tokens, documents, owners, positions, own, ends, parents, forks))
     return packs
 
 
-def _trained_sequences(episodes: Sequence[Episode]) -> Iterator[_Sequence]:
-    for owner, episode in enumerate(episodes, 1):
-        for sequence in episode.sequences:
+def _trained_sequences(episodes: Sequence[Episode], first_id: int) -> Iterator[_Sequence]:
+    for owner, episode in enumerate(episodes, first_id):
+        for fork, sequence in enumerate(episode.sequences):
             masked = sequence.tool_mask is not None
             if sequence.trained.any() if masked else len(sequence.reply_ids):
                 key = sequence.token_ids.astype(np.int32, copy=False).tobytes()
                 first = len(sequence.prompt_ids) + (int(sequence.trained.argmax()) if masked else 0)
-                yield _Sequence(key, np.frombuffer(key, np.int32), first, owner, sequence)
+                yield _Sequence(key, np.frombuffer(key, np.int32), first, owner, fork, sequence)
 
 
 def _assign(sequences: list[_Sequence], commons: list[int], capacity: int) -> list[_Row]:
@@ -159,12 +167,14 @@ def _lay_out(row: _Row, pack: PackedBatch) -> None:
     pack.attention_masks[: row.used] = (depths == 0).cumsum().repeat(sizes)
     pack.position_ids[: row.used] = np.arange(row.used) + (depths + sizes - stops).repeat(sizes)
     for sequence, depth, stop in zip(row.sequences, row.depths, stops.tolist(), strict=True):
-        _, tokens, first_trained, owner, episode = sequence
+        _, tokens, first_trained, owner, fork, episode = sequence
         pack.input_ids[stop - len(tokens) + depth : stop] = tokens[depth:]
         tail, masked = len(tokens) - first_trained, episode.tool_mask is not None
         pack.logprobs[stop - tail : stop] = episode.logprobs[-tail:]
         owners = owner * episode.trained[-tail:] if masked else owner
         pack.response_masks[stop - tail : stop] = owners
+        if fork:
+            pack.fork_numbers[stop - tail : stop] = fork
     pack.logprobs[pack.response_masks == 0] = 0
     _link_trees(pack)
 

@@ -21,6 +21,8 @@ from open_rl.envs.turns import Limits
 from open_rl.episode import Task
 from open_rl.errors import ConfigError, refuse_bad_rows
 from open_rl.model.source import ModelSource
+from open_rl.model.teacher import open_teacher
+from open_rl.objective.trial import try_objective
 from open_rl.rehearsal import rehearse
 from open_rl.rewards.routing import AUTO, Reward, idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
@@ -42,6 +44,7 @@ class Plan:
     eval: dict[str, list[Task]]
     rewards: list[Reward]
     skipped_prompts: int
+    teacher: ModelSource | None = None
 
     @property
     def tasks(self) -> list[Task]:
@@ -111,6 +114,7 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
     model = ModelSource.open(config.model, config.chat)
     if training:
         _check_resources(config, model)
+    teacher = open_teacher(config.teacher, model) if training and config.teacher else None
     reader = TaskReader(
         model.chat,
         data.model_copy(update={"wrap_prompts": data.wrap_prompts or config.interactive}),
@@ -145,15 +149,24 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         has_env = bool(config.env.name)
         configs = config.reward or ([] if has_env else [RewardConfig(name=AUTO)])
         rewards = resolve_rewards(configs, tasks)
-        reader.problems += unjudgeable(configs, rewards, tasks, has_env)
+        judged = tasks if config.objective.uses_rewards else tasks[len(train) :]
+        reader.problems += unjudgeable(configs, rewards, judged, has_env)
         if training and not reader.problems:
             reader.problems += idle(rewards, tasks)
     refuse_bad_rows(reader.problems)
-    plan = Plan(config, model, train, list(map(len, sources)), evals, rewards, skipped)
+    plan = Plan(config, model, train, list(map(len, sources)), evals, rewards, skipped, teacher)
     if config.trainer.pack_length and config.trainer.pack_length < plan.longest_trained:
         raise ConfigError(
             f"trainer.pack_length: one episode can have {plan.longest_trained:,} tokens"
         )
+    if teacher and teacher.context_length < plan.longest_trained:
+        raise ConfigError(
+            f"teacher.model: one episode can have {plan.longest_trained:,} tokens, but the context "
+            f"of {teacher.name} is {teacher.context_length:,}; lower rollout.max_tokens"
+        )
+    if training:
+        labels = [r.config.label for r in rewards if r.applies_to(train[0].columns)]
+        try_objective(config, train[0], labels)
     if not config.supervised:
         limits = plan.train_limits if training else plan.eval_limits
         asyncio.run(rehearse(model, tasks, rewards, plan.playground(), plan.scorer(), limits))

@@ -1,4 +1,4 @@
-"""Loads a user's `FILE.py:NAME`, and says where it failed. Runs inside worker processes."""
+"""Loads a user's `FILE.py:NAME`, and says where it failed."""
 
 import importlib.util
 import sys

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 import tiny
 from open_rl import MetricsFileCallback, ParityCallback, load_config, make_plan
@@ -18,7 +17,7 @@ from open_rl.errors import ParityError, RunDirError
 from open_rl.rollout.metrics import eval_metrics
 from open_rl.run_dir import RunDir
 from open_rl.terminal import printable
-from open_rl.train.module import TokenGaps
+from open_rl.train.passes import TokenGaps
 
 POSITIONS = np.arange(1000) % 100
 NOISE = np.random.default_rng(0).normal(size=1000)
@@ -27,7 +26,7 @@ NOISE = np.random.default_rng(0).normal(size=1000)
 def check_parity(gaps, precision):
     callback = ParityCallback()
     module = SimpleNamespace(
-        token_gaps=[TokenGaps(torch.tensor(gaps), POSITIONS)],
+        token_gaps=lambda: TokenGaps(gaps, None, None, POSITIONS),
         sizing=SimpleNamespace(precision=precision),
         config=tiny.config(),
     )

@@ -10,10 +10,12 @@ from torch.nn.attention import flex_attention
 
 import tiny
 from open_rl import Episode, GRPOTrainModule, ModelSource, pack_sequences
+from open_rl.batch import deal_packs
 from open_rl.model import head, onednn
 from open_rl.packing import empty_pack
 from open_rl.sizing.memory import TrainerSizing
 from open_rl.train import module as train_module
+from open_rl.train.passes import Passes
 
 LENGTH = 256
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -98,6 +100,13 @@ def varied_packs():
         yield from pack_sequences(episodes, LENGTH, pad=True)
 
 
+def run_pack(module, pack):
+    """Without the pooling of metrics, which reads them from the device."""
+    (batch,) = deal_packs([[pack]], np.ones(4), 1, pack)
+    passes = Passes(batch, module.policy, module._frozen, module._loss, module.config)
+    return passes._run_pack(0, batch["minibatches"][0], np.ones(4), None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_no_pack_compiles_anything_after_the_warm_up(device, compiled, monkeypatch):
@@ -109,7 +118,7 @@ def test_no_pack_compiles_anything_after_the_warm_up(device, compiled, monkeypat
         # Each kind of block, in the policy and its reference, and the head's two kernels.
         assert counters["stats"]["unique_graphs"] == 6 and not counters["graph_break"]
         for pack in varied_packs():
-            module._train_pack(pack, np.ones((5, 2)))
+            run_pack(module, pack)
     assert counters["stats"]["unique_graphs"] == 6
 
 
@@ -123,7 +132,7 @@ def test_a_micro_batch_reads_no_value_from_the_device(tiny_model, monkeypatch):
         tiny.config(folder), ModelSource.open(str(folder)), TrainerSizing("meta")
     )
     *_, pack = varied_packs()
-    assert module._train_pack(pack, np.ones((5, 2)))["loss/total"].is_meta
+    assert dict(run_pack(module, pack))["total"].is_meta
     assert all(parameter.grad.is_meta for parameter in module.policy.parameters())
 
 
@@ -133,7 +142,7 @@ def test_a_micro_batch_never_waits_for_the_gpu_and_a_second_start_compiles_nothi
     torch.cuda.set_sync_debug_mode("error")
     try:
         for pack in varied_packs():
-            module._train_pack(pack, np.ones((5, 2)))
+            run_pack(module, pack)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     counters.clear()

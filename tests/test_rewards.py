@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from open_rl import Episode, make_plan
-from open_rl.config import RewardConfig, RolloutConfig
+from open_rl.config import RewardConfig
 from open_rl.episode import Task
 from open_rl.errors import RewardError
 from open_rl.rewards.routing import resolve_rewards
@@ -201,13 +201,12 @@ def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuf
             return Episode(prompt_ids, ids, [0] * len(ids))
 
     async def two_epochs():
-        config = RolloutConfig(prompts_per_step=64, samples_per_prompt=2, drop_equal_rewards=False)
+        rollout = {"prompts_per_step": 64, "samples_per_prompt": 2, "drop_equal_rewards": False}
+        config = tiny.config(rollout=rollout, seed=1, steps=1)
         async with plan.scorer() as scorer:
             sampling = Sampling(8, plan.model.stop_ids)
             player = tiny.player(Oracle(), scorer, sampling, 2, requests=16, chat=plan.model.chat)
-            stream = RolloutStream(
-                player, plan.train, config, order=plan.order(), seed=1, last_step=1, cursor=Cursor()
-            )
+            stream = RolloutStream(player, plan.train, plan.order(), config, Cursor())
             return (await stream.next_step()).kept.values()
 
     groups = asyncio.run(two_epochs())

@@ -48,12 +48,15 @@ class Scripted:
         tie = self.rng.random() < self.tie_rate
         return [Score(None if i == 2 else 0 if tie else i) for i in range(len(episodes))]
 
-    def stream(self, config, steps, cursor=None, **budget):
+    def stream(self, config, steps, cursor=None, curriculum=None, **budget):
         player = tiny.player(self, self, SAMPLING, config.samples_per_prompt, **budget)
         order = Order([len(TASKS)], None, 0)
-        return RolloutStream(
-            player, TASKS, config, order=order, seed=0, last_step=steps, cursor=cursor or Cursor()
-        )
+        config = tiny.config(rollout=config, steps=steps, curriculum=curriculum)
+        return RolloutStream(player, TASKS, order, config, cursor or Cursor())
+
+
+def metrics_of(step):
+    return step_metrics(list(step.by_draw.values()), step.cursor.step)
 
 
 def train(sampler, config, steps, *, train_ticks=0, stop=None, **options):
@@ -88,7 +91,7 @@ def test_staleness_is_bounded_and_every_sample_is_accounted_for(
     steps = train(sampler, config, 8, train_ticks=delay, requests=requests)
     reported = []
     for number, step in enumerate(steps, 1):
-        metrics = step_metrics(step)
+        metrics = metrics_of(step)
         for group in step.kept.values():
             assert all(
                 number - 1 - e.policy_versions[0] <= config.max_staleness for e in group.episodes
@@ -146,7 +149,7 @@ def test_steps_go_on_within_the_bound_while_weights_are_held_back(
         publishing.cancel()
 
     asyncio.run(asyncio.wait_for(loop(), 10))
-    assert all(step_metrics(step).get("staleness/max", 0) <= config.max_staleness for step in taken)
+    assert all(metrics_of(step).get("staleness/max", 0) <= config.max_staleness for step in taken)
     reported = [draw for step in taken for draw in step.kept | step.dropped]
     assert sorted(reported) == list(range(taken[-1].cursor.next_draw))
 
@@ -184,7 +187,7 @@ def test_the_reward_mean_covers_dropped_groups():
     config = RolloutConfig(prompts_per_step=4, samples_per_prompt=2, max_staleness=0)
     (step,) = train(Scripted(tie_rate=0.6), config, 1)
     assert step.dropped
-    assert step_metrics(step)["reward/mean"] == pytest.approx(0.5 * 4 / (4 + len(step.dropped)))
+    assert metrics_of(step)["reward/mean"] == pytest.approx(0.5 * 4 / (4 + len(step.dropped)))
 
 
 def test_a_failing_sampler_ends_the_stream_with_its_error():

@@ -251,7 +251,7 @@ def test_several_ranks_give_the_gradients_and_metrics_of_one_loop(ranks, tiny_mo
             options = (pack_sequences(episodes, n, pad=sizing.compile) for n in lengths)
             packs = next(packs for packs in options if len(packs) == count)
             filler = empty_pack(len(packs[0].input_ids) if sizing.compile else 1)
-            batches = deal_packs(packs, advantages, ranks, filler)
+            batches = deal_packs([packs], advantages, ranks, filler)
         config = tiny.config(tiny_model(kind), objective=OBJECTIVES[objective])
         cases.append(((config, sizing, batches), (model, episodes, advantages)))
     exchange = tmp_path / "exchange.pickle"

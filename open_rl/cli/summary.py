@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from open_rl.cluster.placement import place
 from open_rl.data.rows import reference_answers
 from open_rl.plan import Plan, task_length
+from open_rl.sizing.memory import parameter_count, trained_count
 
 
 def describe_plan(plan: Plan) -> Iterator[str]:
@@ -24,6 +25,11 @@ def describe_plan(plan: Plan) -> Iterator[str]:
         yield f"datasets: {', '.join(f'{name} {n:,}' for name, n in datasets.most_common(20))}"
     if (gpus := config.resources.gpus_per_node) is not None:
         yield f"resources: {place(config, gpus).describe()}"
+    if config.lora:
+        share = trained_count(plan) / parameter_count(plan.model)
+        yield f"lora: {trained_count(plan):,} trained parameters, {share:.2%} of the model"
+    if plan.teacher:
+        yield f"teacher: {plan.teacher.name} ({plan.teacher.config.model_type})"
     first = plan.train[0]
     if len(first.prompt_ids):
         yield f"first prompt: {spell(first.prompt_ids.tolist())!r:.2000}"
@@ -37,4 +43,4 @@ def describe_plan(plan: Plan) -> Iterator[str]:
         count = sum(reward.applies_to(task.columns) for task in plan.train)
         rows = f" (on {count:,} prompts)" if count < len(plan.train) else ""
         terms.append(f"{reward.config.weight:g} x {reward.config.name}{rows}")
-    yield f"reward: {' + '.join(terms)}"
+    yield f"reward: {' + '.join(terms) or 'none'}"

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from open_rl.config.objective import ObjectiveConfig, TeacherConfig
 from open_rl.config.schedulers import BeakerConfig, SlurmConfig
 from open_rl.config.section import Named, Options, Section, Text, as_list
 from open_rl.errors import nearest
@@ -109,7 +110,7 @@ class EnvConfig(Named):
 
 class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 8
-    samples_per_prompt: Annotated[int, Field(ge=2)] = 16
+    samples_per_prompt: PositiveInt = 16
     max_tokens: PositiveInt = 512
     max_turn_tokens: PositiveInt | None = None
     max_turns: PositiveInt = 10
@@ -135,29 +136,20 @@ class RolloutConfig(Section):
         return value
 
 
-class ObjectiveConfig(Section):
-    name: Literal["dapo", "grpo", "sft"] = "dapo"
-    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
-    clip_high: PositiveFloat = 0.28
-    normaliser: Literal["token", "sample"] = "token"
-    advantages: Literal["standardised", "centred"] = "standardised"
-    max_importance_weight: PositiveFloat | None = 2.0
-    kl_coef: NonNegativeFloat = 0.0
+class CurriculumConfig(Section):
+    retire_after: PositiveInt = 2
+    solved_reward: float | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_preset(cls, value: Any) -> Any:
-        value = {"name": value} if isinstance(value, str) else value
-        if isinstance(value, dict) and value.get("name") == "grpo":
-            return {"clip_high": 0.2, "normaliser": "sample", **value}
-        return value
 
-    @model_validator(mode="after")
-    def _cap_lies_outside_clip(self) -> Self:
-        cap = self.max_importance_weight
-        if cap is not None and cap <= 1 + self.clip_high:
-            raise ValueError("max_importance_weight must be above 1 + clip_high, or null")
-        return self
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 32
+    alpha: PositiveFloat = 32.0
+    targets: Annotated[list[Projection], BeforeValidator(as_list), Field(min_length=1)] = list(
+        get_args(Projection)
+    )
 
 
 class SFTConfig(Section):
@@ -290,7 +282,10 @@ class Config(Section):
     env: EnvConfig = EnvConfig()
     rollout: RolloutConfig = RolloutConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
+    teacher: TeacherConfig | None = None
+    curriculum: CurriculumConfig | None = None
     sft: SFTConfig = SFTConfig()
+    lora: LoraConfig | None = None
     optim: OptimConfig = OptimConfig()
     trainer: TrainerConfig = TrainerConfig()
     actor: ActorConfig = ActorConfig()
@@ -300,6 +295,14 @@ class Config(Section):
     wandb: WandbConfig | None = None
     slurm: SlurmConfig = SlurmConfig()
     beaker: BeakerConfig = BeakerConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapters_learn_faster(cls, value: Any) -> Any:
+        adapted = isinstance(value, dict) and value.get("lora") is not None
+        if adapted and isinstance(optim := value.get("optim", {}), dict):
+            return {**value, "optim": {"lr": 1e-5, **optim}}
+        return value
 
     @field_validator("reward")
     @classmethod
@@ -315,11 +318,39 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sft_samples_nothing(self) -> Self:
-        unused = [key for key in ("reward", "env") if getattr(self, key) not in ([], EnvConfig())]
+        keys = ("reward", "env", "teacher", "curriculum")
+        unused = [key for key in keys if getattr(self, key) not in (None, [], EnvConfig())]
         if self.supervised and unused:
             raise ValueError(f"objective sft samples nothing, so it takes no `{unused[0]}`")
         if not self.supervised and self.sft != SFTConfig():
             raise ValueError("the `sft` section needs `objective: sft`")
+        return self
+
+    @model_validator(mode="after")
+    def _has_something_to_learn_from(self) -> Self:
+        objective, rollout = self.objective, self.rollout
+        if not (objective.uses_rewards or self.teacher):
+            raise ValueError("objective: it ignores rewards, so it needs a `teacher`")
+        keeps_all = self.teacher or not rollout.drop_equal_rewards
+        needs_no_group = not objective.uses_rewards or (":" in objective.advantages and keeps_all)
+        if rollout.samples_per_prompt == 1 and not needs_no_group:
+            raise ValueError(
+                "rollout.samples_per_prompt: a reply needs another to be compared with"
+            )
+        if objective.minibatches > (
+            samples := rollout.prompts_per_step * rollout.samples_per_prompt
+        ):
+            raise ValueError(f"objective.minibatches: a step has only {samples} samples")
+        return self
+
+    @model_validator(mode="after")
+    def _solved_is_defined(self) -> Self:
+        weights = [reward.weight for reward in self.reward] + [1] * bool(self.env.name)
+        if self.curriculum and self.curriculum.solved_reward is None and weights not in ([], [1]):
+            raise ValueError(
+                "curriculum.solved_reward: with several rewards or a weight, say which total "
+                "counts as solved"
+            )
         return self
 
     @model_validator(mode="after")

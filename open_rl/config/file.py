@@ -14,6 +14,7 @@ from open_rl.errors import ConfigError, listing, nearest
 
 MAX_CONFIG_BYTES = 256 * 1024
 MAX_NESTING = 16
+_SHORT_FORMS = {"reward": "name", "objective": "name", "env": "name", "teacher": "model"}
 
 S = TypeVar("S", bound=Section)
 
@@ -113,7 +114,7 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
             _with(old, rest, value, parent) if i == int(key) else old for i, old in enumerate(node)
         ]
     if isinstance(node, str):  # The short form of a section: `reward: math`, `train: a.jsonl`.
-        node = {"name" if parent in ("reward", "objective", "env") else "path": node}
+        node = {_SHORT_FORMS.get(parent, "path"): node}
     section = node if isinstance(node, dict) else {}
     return {**section, key: _with(section.get(key), rest, value, key)}
 

@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from huggingface_hub import save_torch_state_dict
 from olmo_core.distributed.checkpoint import load_keys
+from safetensors.torch import save_file
 
+from open_rl.model.hf_model import load_hf_model
+from open_rl.model.lora import ADAPTER_CONFIG, merged
 from open_rl.model.source import DESCRIPTION_FILES, ModelSource
 from open_rl.model.weights import hf_name
 from open_rl.staging import staged
@@ -51,15 +56,42 @@ def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str
     settings = json.loads((description / "config.json").read_bytes())
     for key in ("torch_dtype", "dtype"):  # Its name before and since transformers 4.56.
         settings[key] = dtype
-    (saved,) = load_keys(checkpoint / "model_and_optim", ["model"])
+    weights, scale = _saved_weights(checkpoint, description), 0.0
+    if (description / ADAPTER_CONFIG).exists():
+        adapter = json.loads((description / ADAPTER_CONFIG).read_bytes())
+        base = load_hf_model(adapter["base_model_name_or_path"]).requires_grad_(False)
+        weights, scale = (
+            dict(base.named_parameters()) | weights,
+            adapter["lora_alpha"] / adapter["r"],
+        )
+    with _export(checkpoint, description, out, dtype) as new:
+        (new / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        save_torch_state_dict(merged(weights, scale, getattr(torch, dtype)), new)
+
+
+def export_adapter(checkpoint: Path, description: Path, out: Path, dtype: str) -> None:
+    """As peft saves one."""
     weights = {
-        hf_name(name, settings["model_type"]): saved.pop(name).to(getattr(torch, dtype))
-        for name in list(saved)
+        f"base_model.model.{name}": weight.to(getattr(torch, dtype))
+        for name, weight in _saved_weights(checkpoint, description).items()
     }
+    with _export(checkpoint, description, out, dtype) as new:
+        (new / "config.json").unlink()  # Or the folder would pass for a whole model.
+        shutil.copyfile(description / ADAPTER_CONFIG, new / ADAPTER_CONFIG)
+        save_file(weights, new / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _saved_weights(checkpoint: Path, description: Path) -> dict[str, torch.Tensor]:
+    model_type = json.loads((description / "config.json").read_bytes())["model_type"]
+    (saved,) = load_keys(checkpoint / "model_and_optim", ["model"])
+    return {hf_name(name, model_type): weight for name, weight in saved.items()}
+
+
+@contextmanager
+def _export(checkpoint: Path, description: Path, out: Path, dtype: str) -> Iterator[Path]:
     with staged(out, replace=True) as new:
         copy_description(description, new)
-        (new / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         (new / _ORIGIN_FILE).write_text(_origin(checkpoint, dtype))
-        save_torch_state_dict(weights, new)
+        yield new
         for shard in new.glob("*.safetensors"):  # They are written for their owner alone.
-            shutil.copymode(new / "config.json", shard)
+            shutil.copymode(new / _ORIGIN_FILE, shard)

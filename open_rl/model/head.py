@@ -37,12 +37,19 @@ def _logit_gradients(
     labels: torch.Tensor,
     top: torch.Tensor,
     mass: torch.Tensor,
-    upstream: torch.Tensor,
+    entropy: torch.Tensor,
+    by_logprob: torch.Tensor,
+    by_entropy: torch.Tensor | None,
     temperature: float,
 ) -> torch.Tensor:
     chosen = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    less_probs = (_widen(logits, temperature) - top[:, None]).exp_().div_(-mass[:, None])
-    return less_probs.add_(chosen).mul_(upstream[:, None] / temperature).to(logits.dtype)
+    lowered = _widen(logits, temperature) - top[:, None]
+    # A logit's gradient is -p for the logprob, and -p (log p + H) for the entropy.
+    pull = by_logprob[:, None]
+    if by_entropy is not None:
+        pull = pull + by_entropy[:, None] * (lowered + (entropy - mass.log())[:, None])
+    pulled = lowered.exp_().mul_(pull / (-temperature * mass[:, None]))
+    return pulled.addcmul_(chosen, by_logprob[:, None] / temperature).to(logits.dtype)
 
 
 class _Kernels(NamedTuple):
@@ -71,23 +78,27 @@ class _ChunkedLogprobs(torch.autograd.Function):
         scales = (tops - top).exp()
         mass = (scales * masses).sum(0)
         entropy = mass.log() - (scales * (moments + (tops - top) * masses)).sum(0) / mass
-        ctx.save_for_backward(hidden, weight, labels, top, mass)
+        ctx.save_for_backward(hidden, weight, labels, top, mass, entropy)
         ctx.temperature, ctx.kernels = temperature, kernels
-        ctx.mark_non_differentiable(entropy)
+        ctx.set_materialize_grads(False)  # Few losses have the entropy in them.
         return chosen.sum(0) - top - mass.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, labels, top, mass = ctx.saved_tensors
-        per_row = (top, mass, gradients[0].contiguous(), ctx.temperature)
-        by_hidden, by_weight = torch.zeros_like(hidden, dtype=top.dtype), torch.empty_like(weight)
+        hidden, weight, labels, top, mass, entropy = ctx.saved_tensors
+        by_logprob, by_entropy = (None if g is None else g.contiguous() for g in gradients)
+        by_logprob = torch.zeros_like(top) if by_logprob is None else by_logprob
+        per_row = (top, mass, entropy, by_logprob, by_entropy, ctx.temperature)
+        by_hidden = torch.zeros_like(hidden, dtype=top.dtype)
+        by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for words in _chunks(labels, weight):
             part = weight[words].to(hidden.dtype)
             gradient = ctx.kernels.logit_gradients(
                 product(hidden, part), labels - words.start, *per_row
             )
             by_hidden += product(gradient, part.T)
-            by_weight[words] = product(gradient.T, hidden.T)
+            if by_weight is not None:
+                by_weight[words] = product(gradient.T, hidden.T)
         return by_hidden.to(hidden.dtype), by_weight, None, None, None
 
 

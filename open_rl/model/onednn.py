@@ -26,13 +26,14 @@ def product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         return product(inputs, weight)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        (inputs, weight), (upstream,) = ctx.saved_tensors, gradients
-        by_weight = product(upstream.flatten(0, -2).T, inputs.flatten(0, -2).T)
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (inputs, weight), (upstream,), by_weight = ctx.saved_tensors, gradients, None
+        if ctx.needs_input_grad[1]:
+            by_weight = product(upstream.flatten(0, -2).T, inputs.flatten(0, -2).T)
         return product(upstream, weight.T), by_weight
 
 

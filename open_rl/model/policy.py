@@ -51,6 +51,7 @@ class Policy(Transformer):
         if self.tie_word_embeddings:
             del self.lm_head.w_out
         self.source, self.compute_dtype = source, compute_dtype
+        self.adapter_scale = 0.0
         self._kernel: type[SdpaKernel | FlexKernel] = SdpaKernel
         self._frequencies = {
             kind: _rope_frequencies(source, kind) for kind in set(source.layer_types)
@@ -59,6 +60,9 @@ class Policy(Transformer):
     def apply_compile(self) -> None:
         """Compiles the blocks around FlexAttention. Packs must be padded to one length."""
         self._kernel = FlexKernel
+        # Every block runs the same code, in a variant for each kind of layer, model and pass.
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, 64)
         for block in self.blocks.values():
             block.compile(dynamic=False)
         self.lm_head.fuse_kernels()

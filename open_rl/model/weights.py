@@ -1,7 +1,7 @@
 """Moves weights between a Policy and their Hugging Face names. No tensor changes shape."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 import torch
@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from open_rl.errors import ModelError, listing
 from open_rl.model.hf_model import load_hf_model
+from open_rl.model.lora import initial_adapters, is_adapter, merged
 from open_rl.model.policy import Policy
 
 BUCKET_BYTES = 2**30
@@ -35,19 +36,26 @@ _OLMO_MODULES = _MODULES | {
     "attention_norm": "post_attention_layernorm",
     "feed_forward_norm": "post_feedforward_layernorm",
 }
-_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)")
+_NAME = re.compile(
+    r"(?:blocks\.(\d+)\.)?(.+?)(?:\.base_layer|(\.lora_[AB])\.default)?\.(weight|bias)"
+)
 
 
 def hf_name(name: str, model_type: str) -> str:
-    ((layer, module, kind),) = _NAME.findall(name)
+    ((layer, module, adapter, kind),) = _NAME.findall(name)
     modules = _OLMO_MODULES if model_type.startswith("olmo") else _MODULES
-    return (f"model.layers.{layer}." if layer else "") + f"{modules[module]}.{kind}"
+    return (f"model.layers.{layer}." if layer else "") + f"{modules[module]}{adapter}.{kind}"
+
+
+def module_names(projections: Sequence[str]) -> list[str]:
+    """Ours, for names such as q_proj."""
+    return [ours for ours, theirs in _MODULES.items() if theirs.split(".")[-1] in projections]
 
 
 def hf_buckets(
     policy: Policy, dtype: torch.dtype, limit: int = BUCKET_BYTES
 ) -> Iterator[dict[str, torch.Tensor]]:
-    """Whole weights, a few layers at a time. On a sharded policy, every rank must take them all.
+    """Whole, merged weights, a few layers at a time. If sharded, every rank must take them all.
 
     A bucket is emptied when the next is asked for. vLLM would hold on to part of a layer.
     """
@@ -58,16 +66,18 @@ def hf_buckets(
         if bucket and size * dtype.itemsize > limit:
             yield bucket
             bucket.clear()
-        bucket |= {name: get_full_tensor(weight.to(dtype)) for name, weight in layer.items()}
+        whole = {n: get_full_tensor(w if is_adapter(n) else w.to(dtype)) for n, w in layer.items()}
+        bucket |= merged(whole, policy.adapter_scale, dtype)
     yield bucket
 
 
 @torch.no_grad()
-def load_hf_weights(policy: Policy, device: torch.device) -> None:
+def load_hf_weights(policy: Policy, device: torch.device, seed: int = 0) -> None:
     """Gives the policy its source's weights, having checked that each one converts back."""
-    original = dict(load_hf_model(policy.source).named_parameters())
+    original = dict(load_hf_model(policy.source.name).named_parameters())
     policy.to_empty(device=device)
     ours = _by_hf_name(policy)
+    original |= initial_adapters(ours, seed)
     _require_same_shapes(policy.source.name, ours, original)
     for name, weight in ours.items():
         value = original[name].detach()

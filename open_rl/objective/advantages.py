@@ -1,24 +1,97 @@
-"""Turns the rewards of one group into advantages."""
+"""Decides which episodes are trained, and turns their rewards into advantages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+
+from open_rl.config import Config
+from open_rl.config.objective import ObjectiveConfig
+from open_rl.episode import Episode, Group
+from open_rl.errors import AdvantageError
+from open_rl.objective.parts import Part
 
 _STD_EPSILON = 1e-6
 
 
-def rewards_differ(rewards: Sequence[float | None]) -> bool:
+def rewards_differ(rewards: Sequence[float | None] | np.ndarray) -> bool:
     """Whether the judged rewards differ by more than rounding."""
     judged = [reward for reward in rewards if reward is not None]
     return bool(judged) and not math.isclose(min(judged), max(judged), rel_tol=1e-12, abs_tol=1e-12)
 
 
-def group_advantages(rewards: Sequence[float | None], kind: str) -> list[float | None]:
-    """`centred` or `standardised` advantages. An abstention stays None and sways no other."""
-    if not rewards_differ(rewards):
-        return [None if reward is None else 0.0 for reward in rewards]
-    judged = np.array([reward for reward in rewards if reward is not None], dtype=np.float64)
-    mean = judged.mean()
-    scale = judged.std(ddof=1) + _STD_EPSILON if kind == "standardised" else 1.0
-    return [None if reward is None else float((reward - mean) / scale) for reward in rewards]
+def centred(rewards: np.ndarray) -> np.ndarray:
+    return rewards - rewards.mean() if rewards_differ(rewards) else np.zeros_like(rewards)
+
+
+def standardised(rewards: np.ndarray) -> np.ndarray:
+    return batch_normalised(rewards, rewards)
+
+
+def batch_normalised(rewards: np.ndarray, step_rewards: np.ndarray) -> np.ndarray:
+    spread = step_rewards.std(ddof=1) if len(step_rewards) > 1 else 0.0
+    return centred(rewards) / (spread + _STD_EPSILON)
+
+
+def leave_one_out(rewards: np.ndarray) -> np.ndarray:
+    """Each reward less the mean of the others."""
+    return centred(rewards) * len(rewards) / max(1, len(rewards) - 1)
+
+
+def none(episodes: list[Episode]) -> np.ndarray:
+    return np.zeros(len(episodes))
+
+
+_BUILTINS: dict[str, Callable[..., np.ndarray]] = {
+    function.__name__: function
+    for function in (centred, standardised, batch_normalised, leave_one_out, none)
+}
+
+
+def select(group: Group, config: Config) -> bool:
+    """Gives each episode its status, and says whether any is trained."""
+    objective = config.objective
+    # A teacher has something to say about any reply.
+    idle = config.rollout.drop_equal_rewards and not (
+        config.teacher or rewards_differ(group.rewards)
+    )
+    for episode in group.episodes:
+        if episode.score.reward is None and objective.uses_rewards:
+            episode.status = "abstained"
+        elif idle:
+            episode.status = "equal_rewards"
+        else:
+            masked = objective.mask_truncated and episode.truncated
+            episode.status = "truncated" if masked else "trained"
+    return group.trained
+
+
+class Advantages(Part):
+    def __init__(self, config: ObjectiveConfig) -> None:
+        inputs = ("rewards", "step_rewards", "episodes")
+        super().__init__(config, "advantages", _BUILTINS, inputs, AdvantageError)
+
+    def assign(self, groups: Sequence[Group]) -> list[Episode]:
+        """Returns the trained episodes of a step's selected groups, each with its advantage.
+
+        An abstention sways no other episode. A masked one still counts in its group's baseline.
+        """
+        kept = [group for group in groups if group.trained]
+        judged = [[e for e in group.episodes if e.status != "abstained"] for group in kept]
+        rewards = [np.array([e.score.reward for e in group], np.float64) for group in judged]
+        step_rewards = np.concatenate([[], *rewards])
+        step_rewards.flags.writeable = False
+        for group, episodes, own in zip(kept, judged, rewards, strict=True):
+            given = self(rewards=own, step_rewards=step_rewards, episodes=episodes)
+            try:
+                values = np.asarray(given, np.float64)
+            except (TypeError, ValueError):
+                values = np.empty(0)
+            if values.shape != own.shape or not np.isfinite(values).all():
+                raise self.fault(
+                    f"must return a finite number for each reward, but for {own.tolist()} "
+                    f"({group.task.origin}) it gave {given!r:.200}"
+                )
+            for episode, value in zip(episodes, values.tolist(), strict=True):
+                episode.advantage = value
+        return [episode for group in judged for episode in group if episode.status == "trained"]

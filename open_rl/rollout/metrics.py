@@ -7,22 +7,20 @@ from statistics import fmean, pstdev
 
 from open_rl.config import pass_at_sizes
 from open_rl.episode import Episode, Group
-from open_rl.rollout.stream import StepGroups
 
 
-def step_metrics(groups: StepGroups) -> dict[str, float]:
+def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     """Rewards and lengths cover dropped groups too: without them, a rising reward looks flat."""
-    kept, dropped = _episodes(groups.kept.values()), _episodes(groups.dropped.values())
-    episodes = kept + dropped
-    trained = [episode for episode in kept if episode.score.reward is not None]
-    abstained = sum(episode.score.reward is None for episode in episodes)
+    episodes, kept = _episodes(groups), sum(group.trained for group in groups)
+    trained = [episode for episode in episodes if episode.status == "trained"]
     metrics: dict[str, float] = {
         "samples/trained": len(trained),
-        "samples/dropped_equal_rewards": len(episodes) - len(trained) - abstained,
-        "samples/dropped_abstained": abstained,
-        "groups/trained": len(groups.kept),
-        "groups/dropped": len(groups.dropped),
-        "groups/pending": len(groups.cursor.pending),
+        **{
+            f"samples/dropped_{reason}": sum(episode.status == reason for episode in episodes)
+            for reason in ("equal_rewards", "abstained", "truncated")
+        },
+        "groups/trained": kept,
+        "groups/dropped": len(groups) - kept,
         "reward/wrong": sum(episode.score.wrong for episode in episodes),
         "reward/timeouts": sum(episode.score.timed_out for episode in episodes),
         "reward/errors": sum(episode.score.error is not None for episode in episodes),
@@ -32,23 +30,22 @@ def step_metrics(groups: StepGroups) -> dict[str, float]:
         "tokens/sampled": sum(episode.trained_tokens for episode in episodes),
     }
     metrics |= {f"episode/{name}": value for name, value in _interaction(episodes).items()}
-    metrics |= _by_dataset([*groups.kept.values(), *groups.dropped.values()])
+    metrics |= _by_dataset(groups)
     if rewards := _judged(episodes):
         metrics |= {"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)}
-    if ages := [groups.cursor.step - 1 - episode.policy_versions[0] for episode in trained]:
+    if ages := [step - 1 - episode.policy_versions[0] for episode in trained]:
         metrics |= {"staleness/mean": fmean(ages), "staleness/max": max(ages)}
     metrics |= {f"reward/{label}/mean": mean for label, mean in _part_means(episodes).items()}
     logged = _means(episode.score.metrics.items() for episode in episodes)
     return metrics | {f"logged/{name}": mean for name, mean in logged.items()}
 
 
-def eval_metrics(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
+def eval_metrics(groups: Sequence[Group], pass_reward: float, prefix: str = "") -> dict[str, float]:
     """An abstention is left out of the mean reward, and does not count as a pass."""
     episodes, samples = _episodes(groups), len(groups[0].episodes)
     rewards = _judged(episodes)
     metrics = {"reward": fmean(rewards)} if rewards else {}
-    # The margin lets weights such as 0.7, 0.2 and 0.1 add up to 1.
-    passes = [sum(r >= pass_reward - 1e-9 for r in _judged(group.episodes)) for group in groups]
+    passes = [group.passes(pass_reward) for group in groups]
     for k in pass_at_sizes(samples):
         metrics[f"pass@{k}"] = fmean(pass_at_k(samples, passed, k) for passed in passes)
     metrics["reply_length"] = fmean(episode.length for episode in episodes)
@@ -57,7 +54,8 @@ def eval_metrics(groups: Sequence[Group], pass_reward: float) -> dict[str, float
     metrics |= {f"episode/{name}": value for name, value in _interaction(episodes).items()}
     if len({group.task.dataset for group in groups}) > 1:
         metrics |= _by_dataset(groups)
-    return metrics | {f"reward/{label}": mean for label, mean in _part_means(episodes).items()}
+    metrics |= {f"reward/{label}": mean for label, mean in _part_means(episodes).items()}
+    return {prefix + key: value for key, value in metrics.items()}
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

@@ -10,11 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from open_rl.batch import RankBatch, rank_batches
+from open_rl.batch import RankBatch
 from open_rl.cluster.nodes import Node
 from open_rl.envs.turns import Limits
 from open_rl.errors import ActorError, NoSignalError
-from open_rl.objective.advantages import group_advantages
 from open_rl.plan import Plan
 from open_rl.records import save_groups
 from open_rl.rollout.actor_pool import ActorPool
@@ -22,6 +21,7 @@ from open_rl.rollout.lockstep import LockstepPlayer
 from open_rl.rollout.metrics import eval_metrics, step_metrics
 from open_rl.rollout.player import CacheBudget, Player
 from open_rl.rollout.sampler import Health, Sampler, Sampling
+from open_rl.rollout.step_batches import step_batches
 from open_rl.rollout.stream import Cursor, RolloutStream, StepGroups
 from open_rl.rollout.vllm_server import Server, start_server, users_server
 from open_rl.sizing import Sizing
@@ -87,58 +87,24 @@ class RolloutService:
 
     async def next_step(self, cursor: Cursor, ranks: int) -> list[Step]:
         """The step after `cursor`. The first call starts the stream there."""
-        config, trainer = self._config, self._sizing.trainer
+        config, plan = self._config, self._plan
         if self._stream is None:
             rollout = config.rollout
-            sampling = Sampling(rollout.max_tokens, self._plan.model.stop_ids, rollout.temperature)
-            self._stream = RolloutStream(
-                self._player(
-                    "train", sampling, self._plan.train_limits, rollout.samples_per_prompt
-                ),
-                self._plan.train,
-                rollout,
-                order=self._plan.order(),
-                seed=config.seed,
-                last_step=config.steps,
-                cursor=cursor,
-            )
+            sampling = Sampling(rollout.max_tokens, plan.model.stop_ids, rollout.temperature)
+            player = self._player("train", sampling, plan.train_limits, rollout.samples_per_prompt)
+            self._stream = RolloutStream(player, plan.train, plan.order(), config, cursor)
         self._stream.wake()
         groups = await self._stream.next_step()
-        advantages = {
-            draw: group_advantages(group.rewards, config.objective.advantages)
-            for draw, group in groups.kept.items()
-        }
-        both = dict(sorted((groups.kept | groups.dropped).items()))
-        for draw, group in both.items():
-            for sample, episode in enumerate(group.episodes):
-                status = "trained" if draw in groups.kept else "equal_rewards"
-                episode.status = "abstained" if episode.score.reward is None else status
-                episode.advantage = advantages[draw][sample] if draw in groups.kept else None
+        everything, step = list(groups.by_draw.values()), groups.cursor.step
+        batches = step_batches(everything, config, self._sizing.trainer, ranks)
         if self._saved:
-            await asyncio.to_thread(save_groups, self._saved, groups.cursor.step, both)
-        everything = [*groups.kept.values(), *groups.dropped.values()]
+            await asyncio.to_thread(save_groups, self._saved, step, groups.by_draw)
         errors = (episode.score.error for group in everything for episode in group.episodes)
-        metrics, error = step_metrics(groups), next(filter(None, errors), None)
+        metrics, error = step_metrics(everything, step), next(filter(None, errors), None)
         self._require_signal(groups, metrics, error)
-
-        pack = partial(
-            rank_batches, pack_length=trainer.pack_length, ranks=ranks, pad=trainer.compile
-        )
-        judged = [
-            (episode, advantage)
-            for draw, group in groups.kept.items()
-            for episode, advantage in zip(group.episodes, advantages[draw], strict=True)
-            if advantage is not None
-        ]
-        if judged:
-            batches = pack([episode for episode, _ in judged], [value for _, value in judged])
-        else:
-            # A broken sampler earns equal rewards, so an empty step must still measure parity.
-            # With no tokens counted, these episodes carry no weight.
-            probe = everything[0].episodes
-            batches = pack(probe, [0.0] * len(probe))
-            for batch in batches:
-                batch["token_counts"][:] = 0
+        metrics["groups/pending"] = len(groups.cursor.pending)
+        if config.curriculum:
+            metrics["curriculum/retired"] = len(self._stream.curriculum.retired)
         if self._sizing.backend == "vllm":
             metrics["actor/restarts"] = len(self._sampler.health().losses)
         return [Step(batch, metrics, groups.cursor, error) for batch in batches]
@@ -176,8 +142,7 @@ class RolloutService:
             if self._saved:
                 folder = self._saved / "eval" / name
                 await asyncio.to_thread(save_groups, folder, version, dict(enumerate(groups)))
-            results = eval_metrics(groups, config.pass_reward)
-            metrics |= {f"eval/{name}/{key}": value for key, value in results.items()}
+            metrics |= eval_metrics(groups, config.pass_reward, f"eval/{name}/")
         if self._lockstep:
             self._sampler.forget_prefixes()  # A run that resumes here would not have them.
         return version, metrics
@@ -197,7 +162,9 @@ class RolloutService:
         self._empty_steps = 0 if groups.kept else self._empty_steps + 1
         if self._empty_steps < self._config.rollout.max_empty_steps:
             return
-        if "reward/mean" in metrics:
+        if metrics["samples/dropped_truncated"]:
+            cause = "objective.mask_truncated left no reply to train; raise rollout.max_tokens"
+        elif "reward/mean" in metrics:
             cause = (
                 f"the mean reward is {metrics['reward/mean']:.3g} and "
                 f"{metrics['reply/truncated_fraction']:.0%} of replies are truncated. "

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from open_rl.config import RolloutConfig
+from open_rl.config import Config
+from open_rl.data.curriculum import Curriculum
 from open_rl.data.order import Order
 from open_rl.episode import Group, Task
-from open_rl.objective.advantages import rewards_differ
+from open_rl.objective.advantages import select
 from open_rl.rollout.player import Player
 
 
@@ -21,6 +22,8 @@ class Cursor:
     next_draw: int = 0
     # Drawn, but neither trained nor dropped. A resumed run samples these first.
     pending: list[int] = field(default_factory=list)
+    # The curriculum's, by task.
+    streaks: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -31,6 +34,10 @@ class StepGroups:
     dropped: dict[int, Group]
     cursor: Cursor
 
+    @property
+    def by_draw(self) -> dict[int, Group]:
+        return dict(sorted((self.kept | self.dropped).items()))
+
 
 class RolloutStream:
     """Step `t` trains on weights of version `t - 1`, so a group begun at `v` is `t - 1 - v` stale.
@@ -40,23 +47,13 @@ class RolloutStream:
     """
 
     def __init__(
-        self,
-        player: Player,
-        tasks: Sequence[Task],
-        config: RolloutConfig,
-        *,
-        order: Order,
-        seed: int,
-        last_step: int,
-        cursor: Cursor,
+        self, player: Player, tasks: Sequence[Task], order: Order, config: Config, cursor: Cursor
     ) -> None:
-        self._player, self._tasks, self._config = player, tasks, config
-        self._order, self._seed, self._last_step = order, seed, last_step
-        self._step, self._next_draw, self._redo = (
-            cursor.step,
-            cursor.next_draw,
-            deque(cursor.pending),
-        )
+        self._player, self._tasks, self._order = player, tasks, order
+        self._run, self._config = config, config.rollout
+        self._step, self._next_draw = cursor.step, cursor.next_draw
+        self._redo = deque(cursor.pending)
+        self.curriculum = Curriculum(config.curriculum, len(tasks), cursor.streaks)
         self._begun_at: dict[int, int] = {}  # The version of each draw in flight or kept.
         self._jobs: set[asyncio.Task[Group]] = set()
         self._kept: dict[int, Group] = {}
@@ -80,17 +77,23 @@ class RolloutStream:
         for draw in kept:
             del self._begun_at[draw]
         dropped, self._dropped = dict(sorted(self._dropped.items())), {}
+        # Only now, so that the cursor's streaks leave out the groups that a resume samples again.
+        for draw, group in sorted((kept | dropped).items()):
+            self.curriculum.note(self._order[draw], group)
         self._step += 1
         self.wake()
-        pending = sorted([*self._begun_at, *self._redo])
-        return StepGroups(kept, dropped, Cursor(self._step, self._next_draw, pending))
+        pending, streaks = sorted([*self._begun_at, *self._redo]), dict(self.curriculum.streaks)
+        return StepGroups(kept, dropped, Cursor(self._step, self._next_draw, pending, streaks))
 
     async def _feed(self) -> None:
         while True:
             await self._until(self._has_room)
+            while not self._redo and self._order[self._next_draw] in self.curriculum.retired:
+                self.curriculum.require_tasks()
+                self._next_draw += 1
             draw = self._redo[0] if self._redo else self._next_draw
             task = self._tasks[self._order[draw]]
-            job = await self._player.start(task, (self._seed, 0, draw))
+            job = await self._player.start(task, (self._run.seed, 0, draw))
             if self._redo:
                 self._redo.popleft()
             else:
@@ -105,8 +108,7 @@ class RolloutStream:
             self._note_failure(job)
             return
         group = job.result()
-        judged = any(reward is not None for reward in group.rewards)
-        if rewards_differ(group.rewards) or (judged and not self._config.drop_equal_rewards):
+        if select(group, self._run):
             self._kept[draw] = group
         else:
             self._dropped[draw] = group
@@ -124,7 +126,7 @@ class RolloutStream:
 
     def _has_room(self) -> bool:
         horizon = min(
-            self._player.sampler.version + 1 + self._config.max_staleness, self._last_step
+            self._player.sampler.version + 1 + self._config.max_staleness, self._run.steps
         )
         places = (horizon - self._step) * self._config.prompts_per_step
         # While a whole step waits for the trainer, sampling further would only add staleness.

@@ -1,54 +1,35 @@
 """Fills in the settings that depend on the hardware."""
 
-import math
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from statistics import fmean
 
 import torch
 
-from open_rl.cluster.placement import Placement, place, require_whole_copies
+from open_rl.cluster.placement import Placement, place
 from open_rl.config import Config, ResourcesConfig
 from open_rl.errors import ConfigError
 from open_rl.model import TILE
 from open_rl.plan import Plan
 from open_rl.sizing.memory import (
     GIB,
+    OWN_SHARE,
+    Gpu,
     TrainerSizing,
     cached_token_bytes,
-    free_host_bytes,
-    moment_bytes,
     parameter_count,
     state_bytes,
     trainer_bytes,
     width_of,
 )
+from open_rl.sizing.trainer import alone_on, trainer_options
 
-_GPU_PACK_LENGTHS = (16384, 8192, 4096, 2048)
 _CPU_KV_CACHE = 2 * GIB
 # Its CUDA context, its graphs, the logits of its sampler and a bucket of new weights.
 _VLLM_OVERHEAD = 5 * GIB
 # On a shared GPU, activations are recomputed once they would leave the KV cache less than this.
 _WANTED_KV_SHARE = 0.35
-# Of a GPU of its own, an actor or a rank leaves the rest for what the estimates miss.
-_OWN_SHARE = 0.9
-# Each node keeps a whole copy of the model while that takes no more of its GPUs than this.
-_REPLICA_SHARE = 0.25
-# Adam's moments leave the GPU only if they take no more of the host's free memory than this.
-_OFFLOAD_SHARE = 0.75
-# Casting or gathering the weights and adding up gradients, once a pack, cost about as many tokens.
-_TOKENS_PER_PACK = 1024
-
-
-@dataclass(frozen=True)
-class Gpu:
-    free_bytes: int
-    total_bytes: int
-    # Free on its machine.
-    host_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -96,7 +77,7 @@ def size_run(plan: Plan, ranks: int | None = 1) -> Sizing:
             f"resources.gpus_per_node is {gpus}, and this machine has {visible} GPUs. "
             "Use `open-rl launch`, or set 'resources={}' to run on what is here"
         )
-    gpu = Gpu(*torch.cuda.mem_get_info(0), free_host_bytes()) if gpus else None
+    gpu = Gpu.first() if gpus else None
     sizing = size_for(plan, ranks, gpu, gpus)
     if gpu is None:
         require_host_memory(plan, sizing, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -148,10 +129,10 @@ def _around_ranks(config: Config, gpus: int, ranks: int) -> Placement:
 
 def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
     config, model = plan.config, plan.model
-    options = _trainer_options(plan, placement, gpu)
+    options = trainer_options(plan, placement.rank_nodes, gpu)
     longest = max(plan.longest_trained, plan.longest_evaluated)
     if config.supervised:
-        return Sizing(_alone_on(gpu, plan, options), placement, longest)
+        return Sizing(alone_on(gpu, plan, options), placement, longest)
     precision = options[0].precision
     split = max([1, *(len(seat.gpus) for seat in placement.actors)])
     weights = parameter_count(model) * width_of(precision) // split
@@ -179,10 +160,10 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
         )
         room = left[trainer]
     else:
-        trainer = _alone_on(gpu, plan, options)
+        trainer = alone_on(gpu, plan, options)
         room = max(_CPU_KV_CACHE, one_sequence)
         if gpu:
-            room = int(_OWN_SHARE * gpu.free_bytes) - weights - _VLLM_OVERHEAD
+            room = int(OWN_SHARE * gpu.free_bytes) - weights - _VLLM_OVERHEAD
     cache = int(chosen or min(useful, room))
     if gpu and cache < one_sequence:
         who, fix = f"an actor of {model.name} needs", "Raise resources.tensor_parallel"
@@ -197,58 +178,6 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
     return Sizing(trainer, placement, longest, requests, cache, cache // token_bytes, share)
 
 
-def _trainer_options(plan: Plan, placement: Placement, gpu: Gpu | None) -> list[TrainerSizing]:
-    """Fastest first."""
-    chosen, ranks = plan.config.trainer, max(1, len(placement.rank_nodes))
-    if chosen.compile and not gpu:
-        raise ConfigError("trainer.compile: needs a GPU, since FlexAttention trains only there")
-    precision = chosen.precision or ("bfloat16" if gpu else "float32")
-    compiled = gpu is not None and chosen.compile is not False
-    shards = plan.config.resources.shard_degree if plan.train else 1
-    if shards is None:
-        local = placement.rank_nodes.count(0)
-        small = gpu and state_bytes(plan, precision) / local <= _REPLICA_SHARE * gpu.total_bytes
-        shards = local if small and ranks % local == 0 else ranks
-    require_whole_copies(shards, ranks)
-    sampled = plan.train and not plan.config.supervised
-    prompt = round(fmean(len(task.prompt_ids) for task in plan.train)) if sampled else 0
-    preferred = [TrainerSizing.pack_length]
-    if gpu:
-        preferred = [max(_GPU_PACK_LENGTHS[0], 3 * prompt), *_GPU_PACK_LENGTHS]
-    layers, recompute = plan.model.config.num_hidden_layers, chosen.activation_checkpointing
-    offloads = [bool(chosen.offload_optimizer)]
-    has_room = gpu and moment_bytes(plan) <= _OFFLOAD_SHARE * gpu.host_bytes
-    if chosen.offload_optimizer is None and ranks == 1 and has_room:
-        offloads.append(True)
-    options = [
-        TrainerSizing("cuda" if gpu else "cpu", precision, compiled, count, length, shards, offload)
-        for length in _pack_lengths(plan, preferred, ranks, compiled)
-        for count in (range(layers + 1) if recompute is None else [layers * recompute])
-        for offload in offloads
-    ]
-
-    def slowness(option: TrainerSizing) -> tuple[bool, float]:
-        """A recomputed layer runs a third longer, and each pack repeats about one prompt."""
-        work = (option.pack_length + _TOKENS_PER_PACK) * (3 + option.recomputed_layers / layers)
-        return option.offload_optimizer, work / max(1, option.pack_length - prompt)
-
-    return sorted(options, key=slowness)
-
-
-def _alone_on(gpu: Gpu | None, plan: Plan, options: list[TrainerSizing]) -> TrainerSizing:
-    if gpu is None:
-        return options[0]
-    needed = {option: trainer_bytes(plan, option) for option in options}
-    least = min(options, key=needed.__getitem__)
-    if needed[least] > gpu.free_bytes and not plan.config.trainer.pack_length:
-        raise ConfigError(
-            f"{plan.model.name} needs about {needed[least] / GIB:.0f} GiB, and the GPU has "
-            f"{gpu.free_bytes / GIB:.0f} GiB free. Use more GPUs or optim.name=sgd; or set "
-            "trainer.pack_length to try in spite of this estimate"
-        )
-    return next((o for o in options if needed[o] <= _OWN_SHARE * gpu.free_bytes), least)
-
-
 def require_host_memory(plan: Plan, sizing: Sizing, memory: int) -> None:
     """Past this lower bound, the kernel would kill the run with no word of why."""
     trainer, placement = sizing.trainer, sizing.placement
@@ -261,17 +190,3 @@ def require_host_memory(plan: Plan, sizing: Sizing, memory: int) -> None:
             f"{plan.model.name} would need over {needed / GIB:.0f} GiB, and this machine "
             f"has {memory / GIB:.0f} GiB and no GPU. Use a smaller model or optim.name=sgd"
         )
-
-
-def _pack_lengths(plan: Plan, preferred: Sequence[int], ranks: int, whole_tiles: bool) -> list[int]:
-    """Lengths to try, best first: room for the longest episode, and at most a rank's share."""
-    rollout, chosen = plan.config.rollout, plan.config.trainer.pack_length
-    episode = plan.longest_trained
-    step = rollout.prompts_per_step * (
-        episode + (rollout.samples_per_prompt - 1) * rollout.max_tokens
-    )
-    if plan.config.supervised:
-        step = plan.config.sft.conversations_per_step * episode
-    share = step if ranks == 1 else step // ranks + episode
-    lengths = [chosen] if chosen else [max(episode, min(length, share)) for length in preferred]
-    return [TILE * math.ceil(length / TILE) if whole_tiles else length for length in lengths]

@@ -16,6 +16,20 @@ from open_rl.plan import Plan
 GIB = 2**30
 # CUDA contexts and workspaces.
 _TRAINER_OVERHEAD = 2 * GIB
+# Of a GPU of its own, an actor or a rank leaves the rest for what the estimates miss.
+OWN_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Gpu:
+    free_bytes: int
+    total_bytes: int
+    # Free on its machine.
+    host_bytes: int = 0
+
+    @classmethod
+    def first(cls) -> "Gpu":
+        return cls(*torch.cuda.mem_get_info(0), free_host_bytes())
 
 
 @dataclass(frozen=True)
@@ -45,11 +59,20 @@ def width_of(precision: Precision) -> int:
     return getattr(torch, precision).itemsize
 
 
+def _projections(model: ModelSource) -> dict[str, int]:
+    """The side of each that is not the hidden size."""
+    config = model.config
+    return {
+        **dict.fromkeys(("q_proj", "o_proj"), config.num_attention_heads * model.head_dim),
+        **dict.fromkeys(("k_proj", "v_proj"), config.num_key_value_heads * model.head_dim),
+        **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), config.intermediate_size),
+    }
+
+
 def parameter_count(model: ModelSource) -> int:
     """Of the matrices, which are all that matters for memory."""
     config = model.config
-    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * model.head_dim
-    layer = config.hidden_size * (heads + 3 * config.intermediate_size)
+    layer = config.hidden_size * sum(_projections(model).values())
     tables = 1 if config.tie_word_embeddings else 2
     return config.num_hidden_layers * layer + tables * config.vocab_size * config.hidden_size
 
@@ -60,14 +83,26 @@ def cached_token_bytes(model: ModelSource, precision: Precision, tensor_parallel
     return 2 * len(model.layer_types) * heads * model.head_dim * width_of(precision)
 
 
+def trained_count(plan: Plan) -> int:
+    """Of the parameters that have gradients."""
+    if not (lora := plan.config.lora):
+        return parameter_count(plan.model)
+    sizes = _projections(plan.model)
+    sides = sum(plan.model.config.hidden_size + sizes[name] for name in set(lora.targets))
+    return plan.model.config.num_hidden_layers * lora.rank * sides
+
+
 def moment_bytes(plan: Plan) -> int:
-    return 8 * parameter_count(plan.model) if plan.config.optim.name == "adamw" else 0
+    return 8 * trained_count(plan) if plan.config.optim.name == "adamw" else 0
 
 
 def state_bytes(plan: Plan, precision: Precision) -> int:
-    """Float32 weights and gradients, Adam's two moments, and the KL reference."""
-    each = 8 + width_of(precision) * (plan.config.objective.kl_coef > 0)
-    return each * parameter_count(plan.model) + moment_bytes(plan) if plan.train else 0
+    """Float32 weights and gradients, Adam's two moments, and the models that are frozen."""
+    # The base under adapters is also the KL reference.
+    frozen = parameter_count(plan.model) * bool(plan.config.lora or plan.config.objective.kl_coef)
+    frozen += parameter_count(plan.teacher) if plan.teacher else 0
+    trained = 8 * trained_count(plan) + moment_bytes(plan)
+    return trained + width_of(precision) * frozen if plan.train else 0
 
 
 def trainer_bytes(plan: Plan, sizing: TrainerSizing) -> int:
@@ -83,7 +118,7 @@ def trainer_bytes(plan: Plan, sizing: TrainerSizing) -> int:
     # A backward pass takes a block's room again, and a block that is recomputed takes two.
     kept = layers - recomputed
     per_token = (max(kept, 1) + 1) * block + recomputed * width * config.hidden_size
-    activations = sizing.pack_length * per_token + width * parameter_count(model) * kept // layers
+    activations = sizing.pack_length * per_token + width * trained_count(plan) * kept // layers
     table = config.vocab_size * config.hidden_size
     head = GPU_CHUNK_LOGITS * (6 if sizing.compile else 20) + 8 * table
     # Buckets of weights, and moments from the host, come between steps, in the room of these.

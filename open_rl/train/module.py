@@ -1,39 +1,33 @@
-"""The train module: one forward and one backward pass over each pack, then one update."""
+"""The train module: it holds the models and the optimizer, and makes the updates of a step."""
 
 import math
 from collections import defaultdict
 from datetime import timedelta
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from olmo_core.distributed.parallel import MeshDimName
-from olmo_core.distributed.utils import get_world_size, is_distributed
+from olmo_core.distributed.utils import all_gather_object, get_world_size
 from olmo_core.nn.transformer import TransformerActivationCheckpointingMode
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule
 
-from open_rl.batch import rank_batches
+from open_rl.batch import Minibatch, rank_batches
 from open_rl.config import Config
 from open_rl.episode import Episode
-from open_rl.model.attention import to_device
+from open_rl.model.lora import adapters_off, add_adapters, is_adapter
 from open_rl.model.onednn import use_onednn
 from open_rl.model.policy import Policy
 from open_rl.model.source import ModelSource
-from open_rl.model.weights import load_hf_weights
-from open_rl.objective.loss import episode_weights, token_losses
+from open_rl.model.teacher import as_teacher, open_teacher
+from open_rl.model.weights import load_hf_weights, module_names
+from open_rl.objective.loss import Loss
 from open_rl.packing import PackedBatch
 from open_rl.sizing.memory import TrainerSizing
 from open_rl.train.optimizer import Optimizer, learning_rate
-
-
-class TokenGaps(NamedTuple):
-    """The trainer's logprob less the sampler's, for each target of one pack."""
-
-    gaps: torch.Tensor
-    positions: np.ndarray
+from open_rl.train.passes import Passes, Scorer, TokenGaps
 
 
 class GRPOTrainModule(TrainModule):
@@ -41,28 +35,40 @@ class GRPOTrainModule(TrainModule):
 
     def __init__(self, config: Config, source: ModelSource, sizing: TrainerSizing) -> None:
         super().__init__()
-        self.config, self.sizing = config, sizing
+        self.config, self.sizing, self._loss = config, sizing, Loss(config)
         self.device = torch.device(sizing.device)
         self.compute_dtype: torch.dtype = getattr(torch, sizing.precision)
         self._mesh = _mesh(sizing, config.resources.timeout) if get_world_size() > 1 else None
         self.policy = self._build(source, trained=True)
-        # Always read from the source, never from a checkpoint, so a resume cannot move it.
-        self.reference = self._build(source, trained=False) if config.objective.kl_coef else None
+        self._frozen: dict[str, Scorer] = {}
+        if config.objective.kl_coef:
+            # Always read from the source, never from a checkpoint, so a resume cannot move it.
+            start = self._without_adapters if config.lora else self._build(source, trained=False)
+            self._frozen["reference_logprobs"] = start
+        if config.teacher:
+            teacher = open_teacher(config.teacher, source)
+            with as_teacher():
+                self._frozen["teacher_logprobs"] = self._build(teacher, trained=False)
         self.optimizer = Optimizer(self.policy, config.optim, sizing.offload_optimizer)
-        self.token_gaps: list[TokenGaps] = []
-        self._trained_tokens = 0
+        self._passes: Passes
+        # The step's updates. The gradient of the first is taken, and `_metrics` are its own.
+        self._updates: list[Minibatch] = []
+        self._metrics: dict[str, float] = {}
 
     def _build(self, source: ModelSource, *, trained: bool) -> Policy:
-        policy = Policy(source, self.compute_dtype)
+        policy, lora = Policy(source, self.compute_dtype), self.config.lora
+        if lora or not trained:
+            policy.to(self.compute_dtype).requires_grad_(False)
+        if lora and trained:
+            add_adapters(policy, lora, module_names(lora.targets))
+            policy.adapter_scale = lora.alpha / lora.rank
         # Before the checkpoint wrappers go on: compiling one with FSDP's hooks inside it would
         # fall back to eager mode, where FlexAttention holds every score at once.
         if self.sizing.compile:
             policy.apply_compile()
         elif self.compute_dtype == torch.float32:
             use_onednn(policy)
-        if not trained:
-            policy.to(self.compute_dtype).requires_grad_(False)
-        elif self.sizing.recomputed_layers:
+        if trained and self.sizing.recomputed_layers:
             # The first ones, since by their turn the backward pass has freed all the others.
             policy.apply_activation_checkpointing(
                 TransformerActivationCheckpointingMode.selected_modules,
@@ -70,8 +76,12 @@ class GRPOTrainModule(TrainModule):
             )
         if self._mesh is not None:
             policy.apply_fsdp(self._mesh, param_dtype=self.compute_dtype)
-        load_hf_weights(policy, self.device)
+        load_hf_weights(policy, self.device, self.config.seed)
         return policy
+
+    def _without_adapters(self, pack: PackedBatch, temperature: float) -> Any:
+        with adapters_off(self.policy):
+            return self.policy(pack, temperature)
 
     def on_attach(self) -> None:
         """Compiles while the actors start."""
@@ -82,66 +92,39 @@ class GRPOTrainModule(TrainModule):
             self.zero_grads()
             torch.cuda.empty_cache()  # An actor on this GPU may not have taken its share yet.
 
+    def measure(self, batch: Any, *, backward: bool = False) -> dict[str, float]:
+        """The metrics of the loss, for a batch of one minibatch."""
+        (whole,) = batch["minibatches"]
+        passes = Passes(batch, self.policy, self._frozen, self._loss, self.config)
+        return passes.run(whole, backward=backward)
+
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
-        for name, value in self.accumulate_gradients(batch).items():
-            self.record_metric(name, value)
+        self.accumulate_gradients(batch)
 
     def accumulate_gradients(self, batch: Any) -> dict[str, float]:
-        """Adds the gradient of the step's loss, and returns its metrics over all ranks."""
-        self._trained_tokens = int(batch["token_counts"].sum())
-        metrics = self.measure(batch, backward=self._trained_tokens > 0)
-        return metrics | {"tokens/trained": self._trained_tokens}
+        """Adds the gradient of the first minibatch, and returns its metrics over all ranks.
 
-    def measure(self, batch: Any, *, backward: bool = False) -> dict[str, float]:
-        self.token_gaps = []
-        weights = episode_weights(batch["token_counts"], self.config.objective.normaliser)
-        # Indexed by response mask, whose 0 is no episode.
-        lookup = np.pad(np.stack([batch["advantages"], weights], axis=1), ((1, 0), (0, 0)))
-        sums: dict[str, Any] = defaultdict(float)
-        for number, pack in enumerate(batch["packs"], 1):
-            if isinstance(self.policy, FSDPModule):  # Replicas need to agree only once a step.
-                self.policy.set_requires_all_reduce(number == len(batch["packs"]))
-            with torch.set_grad_enabled(backward):
-                for name, value in self._train_pack(pack, lookup).items():
-                    sums[name] += value
-        return self._pool(sums) if sums else {"loss/total": 0.0}
+        The others wait for `apply_gradients`, so that a callback can stop a step before any update.
+        """
+        objective, (first, *later) = self.config.objective, batch["minibatches"]
+        if 1 + len(later) != objective.minibatches:
+            raise ValueError(f"pass minibatches={objective.minibatches} to rank_batches")
+        later = [minibatch for minibatch in later if minibatch.token_counts.any()]
+        self._updates = [first, *later] * (objective.epochs if batch["token_counts"].any() else 1)
+        self._passes = Passes(batch, self.policy, self._frozen, self._loss, self.config)
+        for minibatch in later:
+            self._passes.fix_old_logprobs(minibatch)
+        self._metrics = self._passes.run(first, backward=bool(first.token_counts.any()))
+        self._metrics["tokens/trained"] = int(batch["token_counts"].sum())
+        if not self.config.supervised and len(gaps := np.abs(self.token_gaps().gaps)):
+            self._metrics["parity/logprob_gap_mean"] = float(gaps.mean(dtype=np.float64))
+            self._metrics["parity/logprob_gap_max"] = float(gaps.max())
+        return self._metrics
 
-    def _train_pack(self, pack: PackedBatch, lookup: np.ndarray) -> dict[str, torch.Tensor]:
-        targets, temperature = pack.targets, self.config.temperature
-        reference = None
-        if self.reference is not None:
-            with torch.no_grad():
-                reference, _ = self.reference(pack, temperature)
-        logprobs, entropy = self.policy(pack, temperature)
-        per_token = to_device(lookup[pack.response_masks[targets]], self.device)
-        advantages, weights = per_token.to(logprobs.dtype).unbind(1)
-        sampled = to_device(pack.logprobs[targets], self.device)
-        losses = token_losses(self.config.objective, logprobs, sampled, advantages, reference)
-        sums = {name: (value * weights).sum() for name, value in losses.items()}
-        if torch.is_grad_enabled():
-            # The weights already cover the whole step, so undo FSDP's mean over ranks.
-            (sums["total"] * get_world_size()).backward()
-        sums["entropy"] = (entropy * weights).sum()
-        self.token_gaps.append(TokenGaps(logprobs.detach() - sampled, pack.position_ids[targets]))
-        return {f"loss/{name}": value.detach() for name, value in sums.items()}
-
-    def _pool(self, sums: dict[str, torch.Tensor]) -> dict[str, float]:
-        """One collective and one copy to the host, of sums and counts, never of means."""
-        gaps = torch.cat([pack.gaps for pack in self.token_gaps]).abs()
-        worst = torch.cat([gaps, gaps.new_zeros(1)]).max()
-        row = torch.stack([*sums.values(), gaps.sum(), gaps.new_full((), len(gaps)), worst])
-        rows = (
-            [torch.empty_like(row) for _ in range(get_world_size())] if is_distributed() else [row]
-        )
-        if is_distributed():
-            dist.all_gather(rows, row)
-        by_rank = torch.stack(rows).cpu().double().numpy()
-        *totals, gap_sum, gap_count, _ = by_rank.sum(0).tolist()
-        parity = {
-            "parity/logprob_gap_mean": gap_sum / gap_count,
-            "parity/logprob_gap_max": float(by_rank[:, -1].max()),
-        }
-        return dict(zip(sums, totals, strict=True)) | ({} if self.config.supervised else parity)
+    def token_gaps(self) -> TokenGaps:
+        """Of all ranks, for the tokens that this step has scored so far."""
+        by_rank = all_gather_object(self._passes.token_gaps())
+        return TokenGaps(*map(np.concatenate, zip(*by_rank, strict=True)))
 
     def optim_step(self) -> None:
         lr = learning_rate(self.config.optim, self.trainer.global_step, self.config.steps)
@@ -149,20 +132,34 @@ class GRPOTrainModule(TrainModule):
             self.record_metric(name, value)
 
     def apply_gradients(self, lr: float) -> dict[str, float]:
-        """An empty batch or a non-finite gradient leaves weights and optimizer as they are."""
-        norm = self.optimizer.step(lr) if self._trained_tokens else 0.0
-        skipped = not (self._trained_tokens and math.isfinite(norm))
-        return {"optim/lr": lr, "optim/grad_norm": norm, "optim/skipped": float(skipped)}
+        """Makes every update of the step, and returns the means of their metrics.
+
+        An empty minibatch or a non-finite gradient leaves weights and optimizer as they are.
+        """
+        values, skipped = defaultdict(list), 0
+        for number, minibatch in enumerate(self._updates):
+            metrics, has_tokens = self._metrics, bool(minibatch.token_counts.any())
+            if number:
+                self.zero_grads()
+                metrics = self._passes.run(minibatch, backward=has_tokens)
+            norm = self.optimizer.step(lr) if has_tokens else 0.0
+            skipped += not (has_tokens and math.isfinite(norm))
+            for name, value in (metrics | {"optim/grad_norm": norm}).items():
+                values[name].append(value)
+        means = {name: fmean(numbers) for name, numbers in values.items()}
+        return means | {"optim/lr": lr, "optim/skipped": skipped}
 
     def zero_grads(self) -> None:
         self.optimizer.zero_grad()
 
     def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
-        state = {"model": self.policy.state_dict()}
+        """Of the weights that training changes."""
+        weights = self.policy.state_dict().items()
+        state = {"model": {n: w for n, w in weights if is_adapter(n) or not self.config.lora}}
         return state if optim is False else state | {"optim": self.optimizer.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.policy.load_state_dict(state_dict["model"])
+        self.policy.load_state_dict(state_dict["model"], strict=not self.config.lora)
         for name, state in self.optimizer.state().items() if "optim" in state_dict else ():
             for key, tensor in state.items():
                 tensor.copy_(state_dict["optim"][name][key])

@@ -27,10 +27,13 @@ class Optimizer:
         self._parameters = {
             name.replace("._checkpoint_wrapped_module", ""): parameter
             for name, parameter in model.named_parameters()
+            if parameter.requires_grad
         }
         self._optimizer: torch.optim.Optimizer
         if config.name == "sgd":
-            self._optimizer = torch.optim.SGD(model.parameters(), weight_decay=config.weight_decay)
+            self._optimizer = torch.optim.SGD(
+                self._parameters.values(), weight_decay=config.weight_decay
+            )
             return
         settings = config.model_dump(include={"lr", "betas", "eps", "weight_decay"})
         self._optimizer = AdamWConfig(**settings, fused=True).build(model)

@@ -21,6 +21,7 @@ from open_rl.sizing import Sizing
 from open_rl.terminal import log_to_file
 from open_rl.train.callbacks.checkpoint import CheckpointCallback
 from open_rl.train.callbacks.evaluation import EvalCallback
+from open_rl.train.callbacks.gaps import GapsCallback
 from open_rl.train.callbacks.interrupt import InterruptCallback
 from open_rl.train.callbacks.metrics_file import MetricsFileCallback
 from open_rl.train.callbacks.parity import ParityCallback
@@ -108,6 +109,7 @@ def _build_trainer(
         background = bool(config.rollout.max_staleness) and not config.checkpoint.best_metric
         evaluation = EvalCallback(rollouts, config.eval.every, background)
         callbacks["parity"] = ParityCallback(config.trainer.max_logprob_gap)
+        callbacks["gaps"] = GapsCallback(run_dir.rollouts)
         callbacks["weight_sync"] = WeightSyncCallback(rollouts)
     if plan.eval:
         callbacks["eval"] = evaluation

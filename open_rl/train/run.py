@@ -10,6 +10,7 @@ from open_rl.cluster.nodes import LOOPBACK_ONLY, Node, lead_nodes
 from open_rl.cluster.ranks import on_first_rank
 from open_rl.errors import writing
 from open_rl.model.export import export_checkpoint, is_exported, save_description
+from open_rl.model.lora import save_adapter_config
 from open_rl.plan import Plan
 from open_rl.records import discard_from
 from open_rl.rollout.client import Rollouts
@@ -58,6 +59,8 @@ def _lead(
     if not step:
         with writing(run_dir.description):
             save_description(plan.model, run_dir.description)
+            if config.lora:
+                save_adapter_config(config.lora, plan.model.name, run_dir.description)
     if not (started or len(nodes) > 1 or config.actor.urls):
         os.environ.update(LOOPBACK_ONLY)
     rollouts = Rollouts(

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from olmo_core.distributed.utils import all_gather_object
 from olmo_core.train.callbacks import Callback
 
 from open_rl.errors import ParityError
@@ -24,14 +22,12 @@ class ParityCallback(Callback):
 
     def pre_optim_step(self) -> None:
         module: Any = self.trainer.train_module
-        if self._checked or not module.token_gaps:
+        if self._checked:
             return
-        self._checked = True
-        gaps = torch.cat([pack.gaps for pack in module.token_gaps]).cpu().numpy()
-        positions = np.concatenate([pack.positions for pack in module.token_gaps])
-        gaps, positions = map(
-            np.concatenate, zip(*all_gather_object((gaps, positions)), strict=True)
-        )
+        gaps, _, _, positions = module.token_gaps()
+        self._checked = bool(len(gaps))
+        if not self._checked:
+            return
         limit, quantile = _LIMITS[module.sizing.precision]
         # Dividing logits by a low temperature magnifies their rounding.
         limit = self.max_gap or limit / min(1.0, module.config.rollout.temperature)

@@ -47,15 +47,18 @@ class ProgressCallback(Callback):
         left = timedelta(seconds=round(fmean(self._step_seconds) * (steps - step)))
         if step == 1:  # It waited for the first samples, and for the first evaluation.
             self._step_seconds.clear()
-        reward = f"{metrics['reward/mean']:.3f}" if "reward/mean" in metrics else "none"
-        supervised = "data/epochs" in metrics
-        headline = f"loss {metrics['loss/total']:.3f}" if supervised else f"reward {reward}"
+        headlines = {"reward/mean": "reward", "loss/teacher_kl": "teacher KL"}
+        headlines = {"loss/total": "loss"} if "data/epochs" in metrics else headlines
+        shown = [
+            f"{word} {metrics[name]:.3f}" for name, word in headlines.items() if name in metrics
+        ]
+        headline = "  ".join(shown) or "reward none"
         status = f"{headline}  {metrics['tokens/trained_per_second']:,.0f} tokens/s  {left} left"
         if metrics["optim/skipped"]:
             cause = (
                 "the gradient is not finite" if metrics["tokens/trained"] else "no rewards differ"
             )
-            say(f"step {step} made no update: {cause}")
+            say(f"step {step} skipped an update: {cause}")
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             say(f"step {step}/{steps}  {status}")

@@ -1,0 +1,35 @@
+"""Retires the prompts that the policy always solves."""
+
+from open_rl.config import CurriculumConfig
+from open_rl.episode import Group
+from open_rl.errors import NoSignalError
+
+
+class Curriculum:
+    """`streaks` say how many of each task's latest groups were solved. No config retires none."""
+
+    def __init__(
+        self, config: CurriculumConfig | None, tasks: int, streaks: dict[int, int]
+    ) -> None:
+        self._config, self._tasks, self.streaks = config, tasks, dict(streaks)
+        self.retired = {task for task in streaks if self._has_retired(task)}
+
+    def note(self, task: int, group: Group) -> None:
+        if self._config is None:
+            return
+        goal = 1.0 if self._config.solved_reward is None else self._config.solved_reward
+        if group.passes(goal) == len(group.episodes):
+            self.streaks[task] = self.streaks.get(task, 0) + 1
+        else:
+            self.streaks.pop(task, None)
+        (self.retired.add if self._has_retired(task) else self.retired.discard)(task)
+
+    def require_tasks(self) -> None:
+        if len(self.retired) == self._tasks:
+            raise NoSignalError(
+                f"all {self._tasks:,} prompts have retired, since the policy solves them. Export "
+                "the last checkpoint, or raise curriculum.retire_after to go on"
+            )
+
+    def _has_retired(self, task: int) -> bool:
+        return bool(self._config and self.streaks.get(task, 0) >= self._config.retire_after)

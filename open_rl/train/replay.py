@@ -1,0 +1,82 @@
+"""Runs a saved step through the trainer again, with no sampler. It writes nothing."""
+
+import gc
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from olmo_core.distributed.checkpoint import load_state_dict
+
+from open_rl.config import Config
+from open_rl.episode import Group
+from open_rl.errors import RunDirError
+from open_rl.model import TILE
+from open_rl.model.source import ModelSource
+from open_rl.model.teacher import open_teacher
+from open_rl.objective.advantages import select
+from open_rl.objective.trial import try_objective
+from open_rl.plan import Plan
+from open_rl.records import load_groups, saved_steps
+from open_rl.rollout.metrics import step_metrics
+from open_rl.rollout.step_batches import step_batches
+from open_rl.run_dir import RunDir
+from open_rl.sizing.trainer import size_trainer
+from open_rl.train.module import GRPOTrainModule
+from open_rl.train.optimizer import learning_rate
+
+
+def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dict[str, float]:
+    """The step's metrics under `changed`, at the weights that it had in the run.
+
+    Those come from the last checkpoint before it, and the saved steps in between.
+    """
+    checkpoints, files = run_dir.saved_checkpoints(), saved_steps(run_dir.rollouts)
+    start = max((saved for saved in checkpoints if saved < step), default=0)
+    if step not in files:
+        held = f"steps {min(files)} to {max(files)}" if files else "no step"
+        raise RunDirError(f"{run_dir.rollouts} holds {held}, and not step {step}")
+    if missing := sorted(set(range(start + 1, step)) - files.keys()):
+        raise RunDirError(f"{run_dir.rollouts} lacks step {missing[0]}, which led to step {step}")
+    groups = _groups(files[step])
+    try_objective(changed, groups[0].task, list(groups[0].episodes[0].score.parts))
+    # These only say how a step is computed, and may be what lets it fit this machine.
+    original = original.model_copy(update={"trainer": changed.trainer})
+
+    model = ModelSource.open(original.model)
+    module = _module(original, model, groups)
+    if start:
+        load_state_dict(checkpoints[start] / "model_and_optim", state := module.state_dict())
+        module.load_state_dict(state)
+    for earlier in range(start + 1, step):
+        print(f"Repeating step {earlier}, to reach the weights of step {step}", file=sys.stderr)
+        _take_step(module, _groups(files[earlier]), earlier)
+    if changed != original:
+        state = module.state_dict()
+        del module
+        gc.collect()
+        module = _module(changed, model, groups)
+        module.load_state_dict(state)
+    return _take_step(module, groups, step)
+
+
+def _groups(file: Path) -> list[Group]:
+    return list(load_groups(file).values())
+
+
+def _module(config: Config, model: ModelSource, groups: list[Group]) -> GRPOTrainModule:
+    teacher = open_teacher(config.teacher, model) if config.teacher else None
+    plan = Plan(config, model, [group.task for group in groups], [], {}, [], 0, teacher)
+    return GRPOTrainModule(config, model, size_trainer(plan))
+
+
+def _take_step(module: GRPOTrainModule, groups: list[Group], step: int) -> dict[str, float]:
+    config = module.config
+    for group in groups:
+        select(group, config)
+    longest = max(len(s.token_ids) for g in groups for e in g.episodes for s in e.sequences)
+    length = max(module.sizing.pack_length, longest + -longest % TILE)  # It was sized for one step.
+    sizing = replace(module.sizing, pack_length=length)
+    module.accumulate_gradients(*step_batches(groups, config, sizing, ranks=1))
+    metrics = module.apply_gradients(learning_rate(config.optim, step, config.steps))
+    module.zero_grads()
+    return step_metrics(groups, step) | metrics
