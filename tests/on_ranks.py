@@ -1,5 +1,6 @@
 """Run under torchrun: takes one step for each pickled case, and pickles the results."""
 
+import copy
 import pickle
 import sys
 import warnings
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.attention import flex_attention
 
 import reference
+import trainers
 from open_rl import GRPOTrainModule, ModelSource
 
 if __name__ == "__main__":
@@ -22,9 +24,12 @@ if __name__ == "__main__":
     warnings.filterwarnings("error", "flex_attention called without torch.compile")
     for config, sizing, batches in pickle.loads(exchange.read_bytes()):
         module = GRPOTrainModule(config, ModelSource.open(config.model), sizing)
-        metrics = module.accumulate_gradients(batches[dist.get_rank()])
-        gradients = {name: g.clone() for name, g in reference.gradients_of(module.policy).items()}
-        results.append((metrics, gradients, module.apply_gradients(1e-3)["optim/grad_norm"]))
+        result = {"adapters": config.lora and trainers.move_adapters(module)}
+        result["sent"] = config.lora and reference.weights_of(module.policy, torch.float64)
+        result["metrics"] = module.accumulate_gradients(batches[dist.get_rank()])
+        result["gradients"] = copy.deepcopy(reference.gradients_of(module.policy))
+        result["after"] = module.apply_gradients(1e-3)
+        results.append(result | {"gaps": module.token_gaps().in_order()})
     if dist.get_rank() == 0:
         exchange.write_bytes(pickle.dumps(results))
     dist.barrier()

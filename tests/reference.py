@@ -37,32 +37,6 @@ def trained_tokens(episode):
     return [t for t in range(len(episode.reply_ids)) if mask is None or mask[t]]
 
 
-def loss(model, episodes, advantages, objective, temperature=1.0, start=None):
-    """PPO's clipped surrogate with a truncated importance weight, and GRPO's KL estimator."""
-    samples = []
-    for episode, advantage in zip(episodes, advantages, strict=True):
-        terms = []
-        for sequence in [episode, *episode.forks]:
-            ours = logprobs(model, sequence, temperature)
-            anchor = start and logprobs(start, sequence, temperature).detach()
-            for t in trained_tokens(sequence):
-                ratio = torch.exp(ours[t] - float(sequence.logprobs[t]))
-                cap = objective.max_importance_weight
-                if cap and ratio > cap:
-                    ratio = ratio * (cap / ratio.item())
-                clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
-                term = -min(ratio * advantage, clipped * advantage)
-                if objective.kl_coef:
-                    odds = torch.exp(anchor[t] - ours[t])
-                    term = term + objective.kl_coef * (odds - torch.log(odds) - 1)
-                terms.append(term)
-        if terms:
-            samples.append(terms)
-    if objective.normaliser == "token":
-        return sum(map(sum, samples)) / sum(map(len, samples))
-    return sum(sum(terms) / len(terms) for terms in samples) / len(samples)
-
-
 def random_episodes(model, seed, *, groups=3, samples=3, noise=0.5, temperature=1.0):
     """Groups with a common opening, tool masks on some replies, and off-policy logprobs."""
     rng, episodes = np.random.default_rng(seed), []
@@ -79,10 +53,21 @@ def random_episodes(model, seed, *, groups=3, samples=3, noise=0.5, temperature=
     return episodes, rng.normal(size=len(episodes)).tolist()
 
 
+def add_forks(episodes):
+    for episode in episodes[::2]:
+        for cut in (3, len(episode.token_ids) - 1):
+            reply = [4, 5, 6][: cut % 3 + 1]
+            episode.forks.append(
+                Episode([*episode.token_ids[:cut], 9, 9], reply, [-4] * len(reply))
+            )
+
+
 def gradients_of(policy):
     """Under their Hugging Face names, gathered from all ranks."""
     gradients = {}
     for name, parameter in policy.named_parameters():
+        if not parameter.requires_grad:
+            continue
         name = hf_name(
             name.replace("._checkpoint_wrapped_module", ""), policy.source.config.model_type
         )
@@ -95,8 +80,28 @@ def gradients_of(policy):
     return gradients
 
 
+def trained_parameters(model):
+    """Of a model in transformers, or of peft's adapters on one."""
+    return {
+        name.removeprefix("base_model.model.").replace(".default", ""): parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def with_adapters(model, lora, adapters):
+    import peft
+
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets)
+    model = peft.get_peft_model(model, config)
+    assert trained_parameters(model).keys() == adapters.keys()
+    for name, parameter in trained_parameters(model).items():
+        parameter.data.copy_(adapters[name])
+    return model
+
+
 def assert_same_gradients(gradients, model, tolerance=1e-4):
-    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    expected = {name: p.grad for name, p in trained_parameters(model).items()}
     assert gradients.keys() == expected.keys()
     scale = max(gradient.norm() for gradient in expected.values())
     assert scale > 0
@@ -105,10 +110,19 @@ def assert_same_gradients(gradients, model, tolerance=1e-4):
         assert error <= tolerance * max(gradient.norm(), 1e-2 * scale), name
 
 
+def gaps(model, episodes, temperature=1.0):
+    """Our logprob less the sampler's, for each trained token."""
+    return np.concatenate(
+        [
+            (logprobs(model, s, temperature).detach().numpy() - s.logprobs)[trained_tokens(s)]
+            for episode in episodes
+            for s in episode.sequences
+        ]
+    )
+
+
 def gap(model, episode, temperature=1.0):
-    """The largest difference between the sampler's logprobs and ours."""
-    gaps = logprobs(model, episode, temperature).detach().numpy() - episode.logprobs
-    return np.abs(gaps[trained_tokens(episode)]).max()
+    return np.abs(gaps(model, [episode], temperature)).max()
 
 
 def worst_gap(folder, records, temperature=0.7):

@@ -106,6 +106,21 @@ def save_model(kind, folder):
     return folder
 
 
+def save_teacher(start, folder):
+    """A model that has been taught to follow anything with digits."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(start)
+    optimizer, digits = torch.optim.Adam(model.parameters(), 3e-3), slice(29, 39)
+    for _ in range(15):
+        logprobs = model(torch.randint(VOCAB, (4, 64))).logits.log_softmax(-1)
+        optimizer.zero_grad()
+        (-logprobs[..., digits].mean()).backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
 def config(model="unused", **sections):
     settings = {"model": str(model), "data": {"train": "unused.jsonl"}, "reward": "exact"}
     return Config.model_validate(settings | sections)

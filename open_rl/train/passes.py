@@ -30,6 +30,10 @@ class TokenGaps(NamedTuple):
     forks: np.ndarray
     positions: np.ndarray
 
+    def in_order(self) -> np.ndarray:
+        """Episode by episode. The sort is stable, and a sequence's own tokens are in order."""
+        return self.gaps[np.lexsort((self.forks, self.episodes))]
+
 
 class Passes:
     """Every rank makes the same calls. `frozen` models are named as fields of `Tokens`."""

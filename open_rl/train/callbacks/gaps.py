@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from olmo_core.train.callbacks import Callback
 
 from open_rl.cluster.ranks import on_first_rank
@@ -22,8 +21,5 @@ class GapsCallback(Callback):
     def post_train_batch(self) -> None:
         if self._trained:
             module: Any = self.trainer.train_module
-            gaps, episodes, forks, _ = module.token_gaps()
-            # The sort is stable, and the tokens of one sequence are in order.
-            on_first_rank(
-                lambda: save_gaps(self.folder, self.step, gaps[np.lexsort((forks, episodes))])
-            )
+            gaps = module.token_gaps()
+            on_first_rank(lambda: save_gaps(self.folder, self.step, gaps.in_order()))
