@@ -1,8 +1,58 @@
 """`open-rl dashboard`."""
 
 import argparse
+import os
 from collections.abc import Callable
+from pathlib import Path
+
+from open_rl.errors import ActorError, ConfigError
+from open_rl.terminal import say
+
+_SECONDS = 15.0  # After 19, wandb would blame its own process for an outage.
 
 
 def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
-    pass
+    command = add("dashboard", _dashboard)
+    command.add_argument("file", metavar="CONFIG", nargs="?", help="gives project and entity")
+    command.add_argument("--project", metavar="P", help="default: that of wandb.project")
+    command.add_argument("--entity", metavar="E", help="default: your default entity")
+    command.add_argument("--name", metavar="N", default="open-rl", help="default: %(default)s")
+    command.add_argument("--dry-run", action="store_true", help="only print the layout")
+
+
+def _dashboard(args: argparse.Namespace) -> None:
+    """save a wandb workspace that shows how runs are doing"""
+    from open_rl.config import WandbConfig
+    from open_rl.config.file import load_config
+
+    config = (load_config(args.file).wandb if args.file else None) or WandbConfig()
+    entity, project = args.entity or config.entity, args.project or config.project
+    if args.dry_run:
+        from open_rl.report.dashboard import build_workspace, describe
+
+        workspace = build_workspace(entity or "<your default entity>", project, args.name)
+        say(f"Would save {args.name!r} in {workspace.entity}/{project}:")
+        say("\n".join(describe(workspace)))
+        return
+    url, new = _save(entity, project, args.name)
+    if not new:
+        say(f"{args.name!r} exists, and is left as it is. Delete it or give --name for a new one.")
+    say(url)
+
+
+def _save(entity: str | None, project: str, name: str) -> tuple[str, bool]:
+    from open_rl.processes import private_folder
+    from open_rl.worker import Worker
+
+    with private_folder() as scratch:
+        target, env = "open_rl.report.dashboard:Dashboard", {"TMPDIR": str(scratch)}
+        worker = Worker("wandb", target, log=Path(os.devnull), env=env)
+        try:
+            return worker.submit("save", entity, project, name).result(_SECONDS)
+        except TimeoutError:
+            problem = f"its server is out of reach or failing, and {_SECONDS:g} s have passed"
+            raise ConfigError(f"wandb: {problem}; check the network and WANDB_BASE_URL") from None
+        except (ActorError, RuntimeError):
+            raise ConfigError("wandb: its client failed; --dry-run checks the install") from None
+        finally:
+            worker.stop()

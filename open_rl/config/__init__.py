@@ -276,6 +276,7 @@ class WandbConfig(Section):
     group: Text | None = None
     tags: Annotated[list[str], BeforeValidator(as_list)] = []
     mode: Literal["online", "offline"] | None = None
+    table_every: PositiveInt | None = 10
 
 
 class Config(Section):

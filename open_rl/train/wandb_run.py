@@ -11,12 +11,15 @@ import wandb
 
 from open_rl.errors import ConfigError
 from open_rl.processes import Finalizer
+from open_rl.train.wandb_tables import RolloutTables
 
 # A refusal has the same type as an outage, and often only the server's own words.
 _OUTAGE = re.compile(r"deadline exceeded|Timed out|giving up|invalid character|error 5\d\d")
 
 
 class WandbRun:
+    _tables: RolloutTables | None = None
+
     def start(self, options: dict[str, Any], timeout: float) -> tuple[str | None, Path, str | None]:
         """Returns the run's URL and folder, and why it is offline if it was not meant to be."""
         outage = None
@@ -33,10 +36,17 @@ class WandbRun:
         self._run.define_metric("*", step_metric="step")
         return None if self._run.offline else self._run.url, Path(self._run.dir).parent, outage
 
-    def log(self, metrics: dict[str, float]) -> None:
-        self._run.log(metrics)
+    def show_rollouts(self, folder: Path, every: int, last_step: int) -> None:
+        self._tables = RolloutTables(self._run, folder, every, last_step)
 
-    def finish(self, exit_code: int) -> None:
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log({**metrics, "step": step})
+        if self._tables:
+            self._tables.follow(step, metrics)
+
+    def finish(self, exit_code: int, table_seconds: float) -> None:
+        if self._tables:
+            self._tables.finish(table_seconds)
         self._run.finish(exit_code=exit_code)
 
     def _init(self, options: dict[str, Any], **settings: Any) -> None:

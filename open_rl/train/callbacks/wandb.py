@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from olmo_core.train.callbacks import Callback
 
 from open_rl.cluster.ranks import on_first_rank
-from open_rl.config import Config
+from open_rl.config import Config, WandbConfig
 from open_rl.errors import ActorError
 from open_rl.processes import private_folder
 from open_rl.run_dir import RunDir
@@ -51,32 +51,40 @@ class WandbCallback(Callback):
         on_first_rank(self._start)
 
     def _start(self) -> None:
-        options = self.config.wandb.model_dump(exclude_none=True) if self.config.wandb else {}
+        section = self.config.wandb or WandbConfig()
+        options = section.model_dump(exclude_none=True, exclude={"table_every"})
         options = {"name": self.folder.name, **options, "id": self.run_id, "resume": "allow"}
         options |= {"dir": self.folder, "config": self.config.model_dump(mode="json")}
-        (logs := RunDir(self.folder).logs).mkdir(parents=True, exist_ok=True)
+        run_dir = RunDir(self.folder)
+        run_dir.logs.mkdir(parents=True, exist_ok=True)
         env = {"TMPDIR": str(self._scratch.enter_context(private_folder()))}  # wandb litters it.
+        # Tables wait here for their upload or for `wandb sync`, and else in the home folder.
+        env["WANDB_DATA_DIR"] = str(run_dir.path.absolute() / "wandb")
         target = "open_rl.train.wandb_run:WandbRun"
-        self._worker = Worker("wandb", target, log=logs / "wandb.log", env=env)
+        self._worker = Worker("wandb", target, log=run_dir.logs / "wandb.log", env=env)
         starting = self._worker.submit("start", options, _SERVER_SECONDS)
         if started := self._wait(starting, _START_SECONDS):
             url, self._files, outage = started
             say(f"wandb: {url or f'offline, in {self._files}'}")
             if outage:
                 self._warn(f"wandb is out of reach ({outage}).")
+            if (every := section.table_every) and not self.config.supervised:
+                self._worker.submit("show_rollouts", run_dir.rollouts, every, self.config.steps)
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if self._worker and self._logged and self._logged.done():
             self._wait(self._logged)
         if self._worker:
-            self._logged = self._worker.submit("log", {**metrics, "step": step})
+            self._logged = self._worker.submit("log", step, dict(metrics))
 
     def on_error(self, exc: BaseException) -> None:
         self._exit_code = 1  # The checkpoint's turn comes after this one, and before `close`.
 
     def close(self) -> None:
         if self._worker and self._files:
-            self._wait(self._worker.submit("finish", self._exit_code), _FINISH_SECONDS)
+            # Tables get half of the time, so that a slow one cannot cost the run its ending.
+            finishing = self._worker.submit("finish", self._exit_code, _FINISH_SECONDS / 2)
+            self._wait(finishing, _FINISH_SECONDS)
         self._stop()
 
     def _wait(self, call: Future[Any], seconds: float = 0) -> Any:
