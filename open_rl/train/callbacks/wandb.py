@@ -58,8 +58,9 @@ class WandbCallback(Callback):
         run_dir = RunDir(self.folder)
         run_dir.logs.mkdir(parents=True, exist_ok=True)
         env = {"TMPDIR": str(self._scratch.enter_context(private_folder()))}  # wandb litters it.
-        # Tables wait here for their upload or for `wandb sync`, and else in the home folder.
-        env["WANDB_DATA_DIR"] = str(run_dir.path.absolute() / "wandb")
+        # Or copies of each table pile up in the home folder. `wandb sync` needs the staged ones.
+        copies = str(run_dir.path.absolute() / "wandb" / "copies")
+        env |= {"WANDB_DATA_DIR": copies, "WANDB_CACHE_DIR": copies}
         target = "open_rl.train.wandb_run:WandbRun"
         self._worker = Worker("wandb", target, log=run_dir.logs / "wandb.log", env=env)
         starting = self._worker.submit("start", options, _SERVER_SECONDS)
