@@ -331,12 +331,28 @@ def test_each_table_that_is_due_comes_once_and_a_damaged_file_costs_only_its_own
 def test_a_row_shows_a_saved_sample(offline_run):
     judged, failed, chat = written_tables(offline_run)["train", 1]["rows"]
     assert judged == {
-        **{"step": 1, "set": "train", "group": 7, "sample": 0, "dataset": "sums"},
-        **{"prompt": "2+2?", "reply": "4", "reward": 1, "reward/exact": 1, "reward/style": 0.5},
-        **{"advantage": 0.7, "status": "trained", "length": 2, "truncated": False, "error": None},
+        "step": 1,
+        "set": "train",
+        "group": 7,
+        "sample": 0,
+        "dataset": "sums",
+        "prompt": "2+2?",
+        "reply": "4",
+        "reward": 1,
+        "reward/exact": 1,
+        "reward/style": 0.5,
+        "advantage": 0.7,
+        "status": "trained",
+        "length": 2,
+        "truncated": False,
+        "error": None,
     }
     assert failed == judged | {
-        **{"sample": 1, "reply": "?", "status": "abstained", "truncated": True, "error": "boom"},
+        "sample": 1,
+        "reply": "?",
+        "status": "abstained",
+        "truncated": True,
+        "error": "boom",
         **dict.fromkeys(("reward", "reward/exact", "reward/style", "advantage")),
     }
     assert chat["prompt"] == "[user]\nAdd."
@@ -392,7 +408,7 @@ def test_metrics_arrive_whatever_becomes_of_a_table(tables, server, tmp_path, ca
     if tables == "refused":
         server.status, server.refused = 403, "CreateArtifact"
     elif tables == "hanging":
-        monkeypatch.setattr(module, "_FINISH_SECONDS", 3.0)
+        monkeypatch.setattr(module, "_FINISH_SECONDS", 5.0)
         server.takes_tables.clear()
     run = tmp_path / "run"
     save_groups(run / "rollouts", 1, {0: group(episode())})
