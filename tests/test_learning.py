@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 
-import reference
+import fake_actors
 import tiny
 from open_rl import GRPOTrainModule, load_config, make_plan, size_run
 from open_rl.config.objective import PRESETS
@@ -14,7 +14,6 @@ from open_rl.model.weights import hf_buckets
 from open_rl.rollout import transfer
 from open_rl.rollout.service import RolloutService
 from open_rl.rollout.stream import Cursor
-import fake_actors
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -39,7 +38,9 @@ def learn(folder, model, **sections):
                 module.zero_grads()
                 cursor, buckets = step.cursor, hf_buckets(module.policy, torch.float32)
                 remote = fake_actors.remote(service)
-                await asyncio.to_thread(transfer.by_file, remote, buckets, cursor.step, folder)
+                await asyncio.to_thread(
+                    transfer.by_file, remote, buckets, cursor.step, folder=folder
+                )
             after = await service.evaluate()
         finally:
             await service._scorer.__aexit__()
@@ -47,7 +48,6 @@ def learn(folder, model, **sections):
         return before[1]["eval/test/reward"], after[1]["eval/test/reward"], steps
 
     before, after, steps = asyncio.run(loop())
-    print(before, after)
     assert max(step["parity/logprob_gap_max"] for step in steps) < 1e-3
     assert not tiny.undocumented({name for step in steps for name in step})
     return before, after, steps
@@ -61,12 +61,12 @@ def teacher(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "distill"}))
 def test_each_preset_learns(name, tiny_model, tmp_path):
     before, after, _ = learn(tmp_path, tiny_model(), objective=name)
-    assert before < 0.3 and after > 0.6
+    assert before < 0.4 and after > 0.8
 
 
 def test_adapters_learn(tiny_model, tmp_path):
     before, after, _ = learn(tmp_path, tiny_model(), lora={"rank": 4}, optim={"lr": 5e-3})
-    assert before < 0.3 and after > 0.6
+    assert before < 0.4 and after > 0.8
 
 
 def test_a_student_learns_from_its_teacher_and_not_from_the_reward(teacher, tiny_model, tmp_path):
@@ -74,7 +74,7 @@ def test_a_student_learns_from_its_teacher_and_not_from_the_reward(teacher, tiny
     rollout = {"prompts_per_step": 30, "samples_per_prompt": 1}
     settings = {"objective": "distill", "teacher": str(teacher), "rollout": rollout}
     before, after, steps = learn(tmp_path, tiny_model(), reward=reward, **settings)
-    assert -before < 0.3 and -after > 0.6
+    assert -before < 0.4 and -after > 0.8
     assert steps[-1]["loss/teacher_kl"] < steps[0]["loss/teacher_kl"] / 2
     assert {step["samples/trained"] for step in steps} == {30}
 
@@ -90,7 +90,12 @@ def test_distillation_needs_answers_only_to_evaluate(teacher, tiny_model, tmp_pa
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("tokenizer.json", '"z": 28', '"Z": 28', "1 tokens differ. The first, 'z', is 28 .* unknown"),
+        (
+            "tokenizer.json",
+            '"z": 28',
+            '"Z": 28',
+            "1 tokens differ. The first, 'z', is 28 .* unknown",
+        ),
         ("config.json", '"vocab_size": 48', '"vocab_size": 40', "scores 40 ids"),
         ("config.json", 'embeddings": 256', 'embeddings": 32', "one episode can have"),
         ("config.json", '"llama"', '"gpt2"', "not supported"),

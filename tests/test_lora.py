@@ -6,9 +6,8 @@ import torch
 import papers
 import reference
 import tiny
-from open_rl import ModelSource
-from open_rl.errors import ConfigError
 from open_rl.config.file import load_config
+from open_rl.errors import ConfigError
 from open_rl.plan import make_plan
 from open_rl.sizing.memory import TrainerSizing, state_bytes, trained_count
 from trainers import build, move_adapters, run
@@ -23,7 +22,9 @@ KL = {"kl_coef": 0.3}
         ("qwen2", {"rank": 2, "targets": ["q_proj", "o_proj", "up_proj"]}, TrainerSizing()),
         ("qwen3", {"rank": 8, "alpha": 8}, TrainerSizing(precision="bfloat16")),
         ("olmo3", {"targets": "down_proj"}, TrainerSizing(recomputed_layers=2)),
-        pytest.param("olmo3", {}, TrainerSizing("cuda", "bfloat16", True, 1), marks=pytest.mark.gpu),
+        pytest.param(
+            "olmo3", {}, TrainerSizing("cuda", "bfloat16", True, 1), marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_gradients_kl_and_the_weights_sent_are_pefts(kind, lora, sizing, tiny_model):

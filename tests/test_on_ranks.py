@@ -67,7 +67,9 @@ def test_several_ranks_give_the_gradients_and_metrics_of_one_loop(ranks, tiny_mo
             filler = empty_pack(len(packs[0].input_ids) if sizing.compile else 1)
             batches = deal_packs([packs], advantages, ranks, filler)
         assert batches[0]["minibatches"][0].splits_episodes or count in (1, 2, 3, 5)
-        settings = sections(name, tiny_model, minibatches=1) | {"lora": {"rank": 3} if lora else None}
+        settings = sections(name, tiny_model, minibatches=1) | {
+            "lora": {"rank": 3} if lora else None
+        }
         config = tiny.config(tiny_model(kind), **settings)
         cases.append(((config, sizing, batches), (settings, episodes, advantages)))
     # Several updates, in which the first minibatch has too few packs for the ranks.
@@ -89,8 +91,12 @@ def test_several_ranks_give_the_gradients_and_metrics_of_one_loop(ranks, tiny_mo
         reference.assert_same_gradients(result["gradients"], model, 1e-4 if exact else 0.1)
         gradients = [p.grad for p in reference.trained_parameters(model).values()]
         norm = torch.nn.utils.get_total_norm(gradients).item()
-        assert result["after"]["optim/grad_norm"] == pytest.approx(norm, rel=1e-4 if exact else 0.05)
-        if exact and not config.lora:  # Ranks hold unequal numbers of tokens, so means would differ.
+        assert result["after"]["optim/grad_norm"] == pytest.approx(
+            norm, rel=1e-4 if exact else 0.05
+        )
+        if (
+            exact and not config.lora
+        ):  # Ranks hold unequal numbers of tokens, so means would differ.
             alone = run(build(config.model, **settings), episodes, advantages)
             assert metrics == pytest.approx(alone, rel=1e-4, abs=1e-5)
         if exact:

@@ -13,7 +13,7 @@ from open_rl import Episode
 from open_rl.config import RolloutConfig
 from open_rl.data.order import Order
 from open_rl.episode import Score, Task
-from open_rl.errors import ActorError
+from open_rl.errors import ActorError, NoSignalError
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.sampler import Sampling
 from open_rl.rollout.stream import Cursor, RolloutStream
@@ -199,3 +199,51 @@ def test_a_failing_sampler_ends_the_stream_with_its_error():
 
     with pytest.raises(ActorError, match="gone"):
         train(Dying(), RolloutConfig(prompts_per_step=2, samples_per_prompt=2), 20)
+
+
+class Solving(Scripted):
+    """Always solves the tasks listed, and the last one on every other try."""
+
+    def __init__(self, solved, **options):
+        super().__init__(**options)
+        self.solved, self.tries = solved, 0
+
+    async def score(self, task, episodes, max_tokens):
+        number = int(task.prompt_ids[0])
+        self.tries += number == 6
+        solved = number in self.solved or (number == 6 and self.tries % 2)
+        return [Score(1 if solved else [1, None, 0][i]) for i in range(len(episodes))]
+
+
+def tries_of(steps):
+    return Counter(int(g.task.prompt_ids[0]) for step in steps for g in step.by_draw.values())
+
+
+@given(st.integers(0, 3), st.integers(1, 19), st.integers(1, 3))
+def test_prompts_that_are_always_solved_retire_and_stay_so_after_a_resume(staleness, stop, after):
+    config = RolloutConfig(prompts_per_step=1, samples_per_prompt=3, max_staleness=staleness)
+    curriculum = {"retire_after": after + 1}
+    first = Solving({0, 1})
+    steps = train(first, config, 60, stop=stop, curriculum=curriculum)
+    second = Solving({0, 1}, version=stop)
+    second.tries = tries_of(steps)[6]
+    steps += train(second, config, 60, cursor=steps[-1].cursor, curriculum=curriculum)
+    tries = tries_of(steps)
+    # With staleness, one more try may have started before the last was counted.
+    assert {tries[0], tries[1]} <= {after + 1, after + 1 + bool(staleness)}
+    assert min(tries[task] for task in range(2, 6)) >= 12
+    assert staleness or tries[6] >= 12
+    assert len({draw for step in steps for draw in step.by_draw}) == tries.total()
+
+
+def test_a_stream_whose_prompts_have_all_retired_says_so():
+    config = RolloutConfig(prompts_per_step=2, samples_per_prompt=3, drop_equal_rewards=False)
+    with pytest.raises(NoSignalError, match="all 7 prompts have retired"):
+        train(Solving(range(7)), config, 50, curriculum={})
+    assert len(train(Solving(range(7)), config, 50)) == 50
+
+
+def test_a_curriculum_does_not_guess_what_solves_a_sum_of_rewards():
+    with pytest.raises(ValueError, match=r"curriculum\.solved_reward"):
+        tiny.config(reward=["exact", "format"], curriculum={})
+    assert tiny.config(reward=["exact", "format"], curriculum={"solved_reward": 2}).curriculum
