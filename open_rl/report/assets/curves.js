@@ -1,0 +1,171 @@
+// The charts.
+
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 140, 44, 290, 8, 122];
+const COLOURS = 8;
+const DASHES = ["none", "5 3", "1.5 2.5", "8 2 2 2"];
+
+function stroke(colour, dash) {
+  return { class: `line colour${colour % COLOURS}`, "stroke-dasharray": DASHES[dash % DASHES.length] };
+}
+
+function swatch(colour, dash = 0) {
+  const line = shape("path", { d: "M0 4H18", ...stroke(colour, dash) });
+  return shape("svg", { class: "swatch", viewBox: "0 0 18 8" }, line);
+}
+
+function nearestIndex(sorted, value) {
+  let [low, high] = [0, sorted.length - 1];
+  while (high - low > 1) {
+    const middle = (low + high) >> 1;
+    if (sorted[middle] < value) low = middle;
+    else high = middle;
+  }
+  return value - sorted[low] <= sorted[high] - value ? low : high;
+}
+
+function ticks(low, high, least = 0) {
+  const rough = Math.max((high - low) / 4, least);
+  const unit = 10 ** Math.floor(Math.log10(rough));
+  const gap = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.85);
+  const all = [0, 1, 2, 3, 4, 5].map((i) => (Math.ceil(low / gap) + i) * gap);
+  return all.filter((tick) => tick <= high + gap / 1e6);
+}
+
+// One for each column of pixels: drawing then costs the same at any length, and no spike is lost.
+function columnsOf({ steps, values }, x) {
+  const columns = [];
+  steps.forEach((step, i) => {
+    const [value, at] = [values[i], Math.round(x(step))];
+    if (value === null) return;
+    if (columns.at(-1)?.at !== at) columns.push({ at, low: value, high: value, sum: 0, count: 0 });
+    const column = columns.at(-1);
+    column.low = Math.min(column.low, value);
+    column.high = Math.max(column.high, value);
+    column.sum += value;
+    column.count++;
+  });
+  return columns;
+}
+
+// A centred mean over `reach` pixels to each side. It leaves sparse curves, such as evaluations, alone.
+function smoothed(columns, reach) {
+  return columns.map(({ at }, i) => {
+    let [sum, count] = [0, 0];
+    for (const near of columns.slice(Math.max(i - reach, 0), i + reach + 1)) {
+      if (Math.abs(near.at - at) <= reach) [sum, count] = [sum + near.sum, count + near.count];
+    }
+    return [at, sum / count];
+  });
+}
+
+// With several runs a colour is a run, and a dash a metric. With one, a colour is a metric.
+function seriesOf(runs, metrics) {
+  return runs.flatMap((run) =>
+    metrics.flatMap((metric, m) => {
+      if (!Object.hasOwn(run.curves, metric)) return [];
+      const [steps, values] = run.curves[metric];
+      const style = runs.length > 1 ? [run.number, m] : [m, Math.floor(m / COLOURS)];
+      const label = runs.length > 1 ? `${run.name}: ${metric}` : metric;
+      return [{ run, metric, steps, values, style, label }];
+    }),
+  );
+}
+
+function chart(runs, title, metrics, reach) {
+  const lastStep = Math.max(1, ...runs.map((run) => run.lastStep));
+  const x = (step) => LEFT + ((RIGHT - LEFT) * step) / lastStep;
+  const series = seriesOf(runs, metrics);
+  for (const one of series) one.columns = columnsOf(one, x);
+  let [low, high] = [Infinity, -Infinity];
+  for (const column of series.flatMap((one) => one.columns)) {
+    [low, high] = [Math.min(low, column.low), Math.max(high, column.high)];
+  }
+  if (low > high) [low, high] = [0, 1];
+  if (low === high) [low, high] = [Math.min(0, 2 * low), Math.max(0, 2 * high) || +!low];
+  const y = (value) => BOTTOM - ((BOTTOM - TOP) * (value - low)) / (high - low);
+  const path = (points) => "M" + points.map(([at, value]) => `${at} ${y(value).toFixed(1)}`).join("L");
+
+  const axes = [
+    ticks(low, high).map((tick) => [
+      shape("path", { class: "grid", d: `M${LEFT} ${y(tick)}H${RIGHT}` }),
+      shape("text", { x: LEFT - 5, y: y(tick) + 3, "text-anchor": "end" }, format(tick, 4)),
+    ]),
+    ticks(0, lastStep, 1).map((tick) =>
+      shape("text", { x: x(tick), y: HEIGHT - 4, "text-anchor": "middle" }, format(tick, 4)),
+    ),
+  ];
+  const lines = series.map(({ columns, style, steps, values }) => {
+    const raw = columns.flatMap(({ at, low, high }) => [[at, low], [at, high]]);
+    const [line, pen] = [reach ? smoothed(columns, reach) : raw, stroke(...style)];
+    const broken = new Set(steps.filter((_, i) => values[i] === null).map((s) => Math.round(x(s))));
+    return [
+      columns.length > 0 && [
+        shape("path", { class: `${pen.class} raw`, d: path(raw) }),
+        shape("path", { ...pen, d: path(line) }),
+      ],
+      columns.length <= 12 &&
+        line.map(([cx, value]) => shape("circle", { class: pen.class, cx, cy: y(value), r: 1.5 })),
+      [...broken].map((at) => shape("path", { class: "broken", d: `M${at} ${TOP}V${BOTTOM}` })),
+    ];
+  });
+  const cursor = shape("path", { class: "cursor" });
+  const marker = shape("path", { class: "marker", d: `M${LEFT} ${TOP}V${BOTTOM}` });
+  const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, class: "plot", role: "img" };
+  const plot = shape("svg", { ...frame, "aria-label": plain(title) }, axes, marker, lines, cursor);
+
+  // Each curve's point at the pointer, and of those the closest.
+  function pointsAt(event) {
+    const box = plot.getBoundingClientRect();
+    const [px, py] = [event.clientX - box.x, event.clientY - box.y].map((v) => (v * WIDTH) / box.width);
+    const points = series.map((one) => {
+      const i = nearestIndex(one.steps, ((px - LEFT) * lastStep) / (RIGHT - LEFT));
+      const [step, value] = [one.steps[i], one.values[i]];
+      return { ...one, step, value, away: Math.hypot(x(step) - px, value === null ? 0 : y(value) - py) };
+    });
+    return [points, points.reduce((a, b) => (b.away < a.away ? b : a))];
+  }
+  plot.onpointermove = (event) => {
+    const [points, closest] = pointsAt(event);
+    cursor.setAttribute("d", `M${x(closest.step)} ${TOP}V${BOTTOM}`);
+    const rows = points.map(({ style, label, step, value }) => {
+      const shown = element("b", {}, value === null ? "not finite" : format(value, 5));
+      return element("div", {}, swatch(...style), label, " ", shown, ` at step ${step}`);
+    });
+    showTooltip(event, rows);
+  };
+  plot.onpointerleave = () => (cursor.removeAttribute("d"), hideTooltip());
+  plot.onclick = (event) => browsePoint(pointsAt(event)[1]);
+
+  const keys = metrics.map((metric, m) => {
+    const style = runs.length > 1 ? [NaN, m] : series[m].style;
+    return element("span", {}, metrics.length > 1 && swatch(...style), metric);
+  });
+  const legend = title !== metrics[0] && element("div.legend", {}, keys);
+  return element("figure", {}, element("figcaption", {}, title), plot, legend);
+}
+
+// A closed section is drawn when it opens.
+function curveSection(runs, { title, open, charts }) {
+  const grid = element("div.charts");
+  const section = element("details", { open }, element("summary", {}, title), grid);
+  let drawn;
+  section.draw = section.ontoggle = () => {
+    const reach = smoothing();
+    if (!section.open || drawn === reach) return;
+    drawn = reach;
+    fill(grid, charts.map(([name, metrics]) => chart(runs, name, metrics, reach)));
+  };
+  return section;
+}
+
+function smoothing() {
+  const reach = parseInt(currentView().smooth);
+  return reach >= 0 ? reach : 4;
+}
+
+// Marks the step of the open group on every chart.
+function markStep(runs, step) {
+  const lastStep = Math.max(1, ...runs.map((run) => run.lastStep));
+  const offset = step == null ? -WIDTH : ((RIGHT - LEFT) * step) / lastStep;
+  document.querySelector("#curves").style.setProperty("--marked", `${offset}px`);
+}

@@ -1,0 +1,65 @@
+"""Reads a run's metrics, and sorts them into charts."""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from open_rl.errors import RunDirError
+from open_rl.report.questions import QUESTIONS
+
+# Steps, and the value at each. None stands for a value that was not finite.
+Curve = tuple[list[int], list[float | None]]
+
+
+def read_curves(file: Path) -> tuple[dict[str, Curve], list[str]]:
+    """By metric, with a note if lines had to be left out."""
+    try:
+        # What follows the last newline is still being written.
+        *lines, _ = file.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        lines = []
+    except OSError as error:
+        raise RunDirError(f"{file}: {error.strerror}") from None
+    records, damaged = {}, []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = dict(json.loads(line, parse_constant=lambda _: None))
+            step = int(record.pop("step"))
+            records[step] = {k: v if v is None else float(f"{v:.6g}") for k, v in record.items()}
+        except (ValueError, KeyError, TypeError):
+            damaged.append(number)
+    curves: dict[str, Curve] = defaultdict(lambda: ([], []))
+    for step, record in sorted(records.items()):
+        for name, value in record.items():
+            curves[name][0].append(step)
+            curves[name][1].append(value)
+    if damaged:
+        where = f"{len(damaged):,} in all, from line {damaged[0]}"
+        return curves, [f"damaged lines of {file.name} are left out ({where})"]
+    return curves, []
+
+
+def lay_out(logged: set[str]) -> list[dict[str, Any]]:
+    """A section for each question that has data, and a closed one for all other metrics."""
+    names, unasked, sections = sorted(logged), set(logged), []
+    for question, charts in QUESTIONS.items():
+        found = {
+            chart.title: [n for p in chart.metrics for n in names if _matches(p, n)]
+            for chart in charts
+        }
+        unasked.difference_update(*found.values())
+        sections.append(_section(question, found, is_open=True))
+    sections.append(_section("Everything else", {n: [n] for n in sorted(unasked)}, is_open=False))
+    return [section for section in sections if section["charts"]]
+
+
+def _section(title: str, charts: dict[str, list[str]], *, is_open: bool) -> dict[str, Any]:
+    return {"title": title, "open": is_open, "charts": [c for c in charts.items() if c[1]]}
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """A dataset's name may hold a slash. An eval set's may not, as more metrics follow it."""
+    wildcard = "[^/]+" if pattern.startswith("eval/") else ".+"
+    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", wildcard), name, re.DOTALL))

@@ -1,0 +1,61 @@
+"""Turns token ids into the text that each token shows."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from open_rl.errors import RunDirError
+
+# The piece of a token whose character an earlier token shows.
+CONTINUES = 0
+_INCOMPLETE = "\ufffd"
+# Bytes that are not UTF-8 never complete a character, so the search for its end is bounded.
+_LONGEST_CLUSTER = 12
+
+
+class Pieces:
+    """Numbers each distinct text, so that the page holds it once. With no tokenizer, ids show."""
+
+    def __init__(self, file: Path) -> None:
+        try:
+            self.tokenizer = Tokenizer.from_buffer(file.read_bytes()) if file.exists() else None
+        except (OSError, ValueError) as error:
+            raise RunDirError(f"{file}: {error}") from None
+        self._numbers = {"": CONTINUES}
+        self._spell = cache(self._decode)
+        if self.tokenizer:
+            self.tokenizer.no_padding()
+            # SentencePiece drops the space that begins a text, so another token goes first.
+            self._anchor = self.tokenizer.encode("a", add_special_tokens=False).ids
+            self._anchor_length = len(self.tokenizer.decode(self._anchor, False))
+
+    @property
+    def texts(self) -> list[str]:
+        return list(self._numbers)
+
+    def number(self, ids: np.ndarray, borders: np.ndarray) -> np.ndarray:
+        """A piece for each id. No character is joined across a token at which `borders` is true."""
+        distinct, places = np.unique(ids, return_inverse=True)
+        alone = [self._spell((token,)) for token in distinct.tolist()]
+        pieces = np.array([self._number(text) for text in alone], "<u4")[places]
+        partial = np.array([_INCOMPLETE in text for text in alone], bool)[places]
+        joins, stop = np.append(partial & ~borders, False), 0
+        for start in np.flatnonzero(partial).tolist():
+            if start >= stop:
+                for stop in range(start + 1, start + _LONGEST_CLUSTER + 1):
+                    text = self._spell(tuple(ids[start:stop].tolist()))
+                    if not (text.endswith(_INCOMPLETE) and joins[stop]):
+                        break
+                pieces[start], pieces[start + 1 : stop] = self._number(text), CONTINUES
+        return pieces
+
+    def _number(self, text: str) -> int:
+        return self._numbers.setdefault(text, len(self._numbers))
+
+    def _decode(self, ids: tuple[int, ...]) -> str:
+        # A model's embedding table is often larger than its vocabulary.
+        if not self.tokenizer or self.tokenizer.id_to_token(ids[0]) is None:
+            return f"<id {ids[0]}>"
+        return self.tokenizer.decode([*self._anchor, *ids], False)[self._anchor_length :]
