@@ -59,17 +59,16 @@ function browsePoint({ run, metric, step }) {
   document.querySelector("#rollouts").scrollIntoView();
 }
 
-function filterBar(runs, run, setName, view) {
+function filterBar(runs, run, setName) {
   const set = setOf(run, setName);
   const listed = (names) => names.map((name) => [plain(name), name]);
-  const any = (key, label, options) => choice(key, label, [["", "any"], ...options], view[key]);
+  const any = (key, label, options) => choice(key, label, [["", "any"], ...options]);
   const bound = (name, placeholder) => {
     const onchange = (event) => changeList({ [name]: event.target.value });
-    const value = view[name] ?? "";
-    return element("input", { type: "number", step: "any", name, placeholder, value, onchange });
+    return element("input", { type: "number", step: "any", name, placeholder, onchange });
   };
   const yesOrNo = [["1", "yes"], ["0", "no"]];
-  const anew = (changes) => changeList({ dataset: "", status: "", ...changes });
+  const anew = (changes) => changeList({ dataset: "", ...changes });
   return [
     runs.length > 1 && choice("run", "Run", runs.map((r) => [r.number, r.name]), run.number),
     choice("set", "Set", listed([...run.sets.keys()]), plain(setName), anew),
@@ -138,20 +137,22 @@ function rolloutBrowser(allRuns) {
   const [filters, list, foot] = ["div.filters", "div.list", "div.pager"].map((tag) => element(tag));
   const group = element("div", { id: "group" });
   const section = element("section", { id: "rollouts" }, filters, list, foot, group);
-  let [found, foundFor, latest] = [[], null, null];
+  let found, foundFor, filtersFor, latest;
   section.draw = async () => {
+    const last = latest;
     const view = (latest = { sort: "-step", ...currentView() });
     const run = runs.find((run) => run.number === +view.run) ?? runs[0];
     const names = [...run.sets.keys()];
     const setName = names.find((name) => plain(name) === view.set) ?? names[0];
     const set = setOf(run, setName);
     const query = JSON.stringify([run.number, setName, view.sort, FILTERS.map((key) => view[key])]);
-    if (query !== foundFor) {
-      [found, foundFor] = [matching(set, view), query];
-      const focused = filters.contains(document.activeElement) && document.activeElement.name;
-      fill(filters, filterBar(runs, run, setName, view));
-      if (focused) filters.querySelector(`[name=${focused}]`)?.focus();
+    if (query !== foundFor) [found, foundFor] = [matching(set, view), query];
+    // The fields are kept where they can be, since the user may be typing in the next one.
+    if (set !== filtersFor) fill(filters, filterBar(runs, run, setName));
+    for (const key of FILTERS.filter((key) => set !== filtersFor || view[key] !== last?.[key])) {
+      filters.querySelector(`[name=${key}]`).value = view[key] ?? "";
     }
+    filtersFor = set;
     const page = Math.max(0, Math.min(parseInt(view.page) || 1, Math.ceil(found.length / PAGE)) - 1);
     const rows = found.slice(page * PAGE, (page + 1) * PAGE);
     const [step, number, sample = 0] = (view.open ?? "NaN").split(".").map(Number);

@@ -105,7 +105,7 @@ function chart(runs, title, metrics, reach) {
       ],
       columns.length <= 12 &&
         line.map(([cx, value]) => shape("circle", { class: pen.class, cx, cy: y(value), r: 1.5 })),
-      [...broken].map((at) => shape("path", { class: "broken", d: `M${at} ${TOP}V${BOTTOM}` })),
+      [...broken].map((at) => shape("path", { class: "broken", d: `M${at - 3} 1l6 6m0 -6l-6 6` })),
     ];
   });
   const cursor = shape("path", { class: "cursor" });
@@ -120,7 +120,7 @@ function chart(runs, title, metrics, reach) {
     const points = series.map((one) => {
       const i = nearestIndex(one.steps, ((px - LEFT) * lastStep) / (RIGHT - LEFT));
       const [step, value] = [one.steps[i], one.values[i]];
-      return { ...one, step, value, away: Math.hypot(x(step) - px, value === null ? 0 : y(value) - py) };
+      return { ...one, step, value, away: Math.hypot(x(step) - px, (value === null ? TOP : y(value)) - py) };
     });
     return [points, points.reduce((a, b) => (b.away < a.away ? b : a))];
   }

@@ -8,7 +8,7 @@ const SHADES = {
     of: (token) => token.gap,
     strength: (gap) => Math.sqrt(Math.abs(gap)),
     key: [-1, -0.1, 0, 0.1, 1],
-    meaning: "trainer less sampler",
+    meaning: "trainer − sampler",
   },
   logprob: {
     label: "sampler's logprob",
@@ -85,7 +85,7 @@ function sampleCard(block, group, row, shade, chosen) {
   const sequences = sample.sequences.map(({ shared, context, reply }, n) => {
     const ownPrompt = context[0] < context[1] || shared < group.prompt[1] - group.prompt[0];
     return [
-      n > 0 && divider(`sequence ${n + 1}: the first ${shared} tokens of the last, then`),
+      n > 0 && divider(`sequence ${n + 1}: the first ${shared} tokens of sequence ${n}, then`),
       n === 0 && ownPrompt && divider(`its own prompt: the group's first ${shared} tokens, then`),
       tokens(block, context, shade),
       tokens(block, reply, shade),
