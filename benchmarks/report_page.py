@@ -4,6 +4,7 @@ python -m benchmarks.report_page [MEAN_REPLY_TOKENS ...]
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -99,10 +100,12 @@ def measure(mean_reply: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         write_run(run := RunDir(folder), mean_reply)
         saved = sum(file.stat().st_size for file in run.rollouts.iterdir())
-        start, page = time.perf_counter(), run.path / "report.html"
+        start, before = time.perf_counter(), os.times().children_user
         command = [sys.executable, "-m", "open_rl", "report", folder]
         subprocess.run(command, stdout=sys.stderr, check=True)
         result = {"write_seconds": time.perf_counter() - start, "saved_mb": saved / 1e6}
+        result["write_cpu_seconds"] = os.times().children_user - before
+        page = run.path / "report.html"
         return result | {"page_mb": page.stat().st_size / 1e6} | time_page(page)
 
 

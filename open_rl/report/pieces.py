@@ -1,6 +1,7 @@
 """Turns token ids into the text that each token shows."""
 
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,9 @@ class Pieces:
         except (OSError, ValueError) as error:
             raise RunDirError(f"{file}: {error}") from None
         self._numbers = {"": CONTINUES}
+        self._alone: dict[int, int] = {}
+        # The tokens that hold only part of some character.
+        self._partial: list[int] = []
         self._spell = cache(self._decode)
         if self.tokenizer:
             self.tokenizer.no_padding()
@@ -38,9 +42,12 @@ class Pieces:
     def number(self, ids: np.ndarray, borders: np.ndarray) -> np.ndarray:
         """A piece for each id. No character is joined across a token at which `borders` is true."""
         distinct, places = np.unique(ids, return_inverse=True)
-        alone = [self._spell((token,)) for token in distinct.tolist()]
-        pieces = np.array([self._number(text) for text in alone], "<u4")[places]
-        partial = np.array([_INCOMPLETE in text for text in alone], bool)[places]
+        for token in filterfalse(self._alone.__contains__, distinct.tolist()):
+            self._alone[token] = self._number(text := self._decode((token,)))
+            if _INCOMPLETE in text:
+                self._partial.append(token)
+        pieces = np.fromiter(map(self._alone.get, distinct.tolist()), "<u4")[places]
+        partial = np.isin(distinct, self._partial)[places]
         joins, stop = np.append(partial & ~borders, False), 0
         for start in np.flatnonzero(partial).tolist():
             if start >= stop:
