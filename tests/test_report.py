@@ -144,6 +144,8 @@ def test_a_long_curve_is_thinned_and_smoothed_but_keeps_its_spike(tmp_path, page
     show(run)
     assert len(heights(".raw")) < 600
     assert np.ptp(heights(".raw")) > 100 > 5 > np.ptp(heights(".line:not(.raw)"))
+    (plot := chart(page, "Loss")).hover(position=spot(plot, 0.43) | {"y": 8})
+    expect(page.locator("#tooltip")).to_contain_text("100 at step 4321")
     show(run, "smooth=0")
     assert heights(".line:not(.raw)") == heights(".raw")
 

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from rich import filesize
+
 from open_rl.terminal import say
 
 
@@ -40,4 +42,4 @@ def _report(args: argparse.Namespace) -> None:
     out = (args.out or runs[0].path / "report.html").expanduser()
     for note in write_report(runs, out, args.steps):
         say(note)
-    say(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
+    say(f"Wrote {out} ({filesize.decimal(out.stat().st_size)})")

@@ -61,8 +61,8 @@ class RunRollouts:
 
     def notes(self) -> Iterator[str]:
         if any(len(self.wanted[name]) < len(files) for name, files in self._files.items()):
-            extent = "only the" if self.kept else "there are no"
-            yield f"{extent} rollouts of steps {self._steps[0]}-{self._steps[-1]} (--steps)"
+            chosen = f"steps {self._steps[0]}-{self._steps[-1]}"
+            yield f"--steps keeps {chosen}" + ("" if self.kept else ", which have no rollouts")
         for name, steps in self.wanted.items():
             if (count := sum(step.set == name for step in self.kept)) < len(steps):
                 yield (

@@ -113,28 +113,34 @@ function chart(runs, title, metrics, reach) {
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, class: "plot", role: "img" };
   const plot = shape("svg", { ...frame, "aria-label": plain(title) }, axes, marker, lines, cursor);
 
-  // Each curve's point at the pointer, and of those the closest.
-  function pointsAt(event) {
+  // A pixel can hold many steps, so the height picks among them. That lets a spike be hit.
+  function closestPoint(event) {
     const box = plot.getBoundingClientRect();
     const [px, py] = [event.clientX - box.x, event.clientY - box.y].map((v) => (v * WIDTH) / box.width);
-    const points = series.map((one) => {
-      const i = nearestIndex(one.steps, ((px - LEFT) * lastStep) / (RIGHT - LEFT));
-      const [step, value] = [one.steps[i], one.values[i]];
-      return { ...one, step, value, away: Math.hypot(x(step) - px, (value === null ? TOP : y(value)) - py) };
-    });
-    return [points, points.reduce((a, b) => (b.away < a.away ? b : a))];
+    const stepAt = (at) => ((at - LEFT) * lastStep) / (RIGHT - LEFT);
+    let closest = { away: Infinity };
+    for (const { run, metric, steps, values } of series) {
+      const [first, last] = [px - 2, px + 2].map((at) => nearestIndex(steps, stepAt(at)));
+      for (let i = first; i <= last; i++) {
+        const away = Math.hypot(x(steps[i]) - px, (values[i] === null ? 0 : y(values[i])) - py);
+        if (away < closest.away) closest = { run, metric, step: steps[i], away };
+      }
+    }
+    return closest;
   }
   plot.onpointermove = (event) => {
-    const [points, closest] = pointsAt(event);
+    const closest = closestPoint(event);
     cursor.setAttribute("d", `M${x(closest.step)} ${TOP}V${BOTTOM}`);
-    const rows = points.map(({ style, label, step, value }) => {
+    const rows = series.map(({ style, label, steps, values }) => {
+      const i = nearestIndex(steps, closest.step);
+      const [step, value] = [steps[i], values[i]];
       const shown = element("b", {}, value === null ? "not finite" : format(value, 5));
       return element("div", {}, swatch(...style), label, " ", shown, ` at step ${step}`);
     });
     showTooltip(event, rows);
   };
   plot.onpointerleave = () => (cursor.removeAttribute("d"), hideTooltip());
-  plot.onclick = (event) => browsePoint(pointsAt(event)[1]);
+  plot.onclick = (event) => browsePoint(closestPoint(event));
 
   const keys = metrics.map((metric, m) => {
     const style = runs.length > 1 ? [NaN, m] : series[m].style;
@@ -166,6 +172,7 @@ function smoothing() {
 // Marks the step of the open group on every chart.
 function markStep(runs, step) {
   const lastStep = Math.max(1, ...runs.map((run) => run.lastStep));
-  const offset = step == null ? -WIDTH : ((RIGHT - LEFT) * step) / lastStep;
-  document.querySelector("#curves").style.setProperty("--marked", `${offset}px`);
+  const curves = document.querySelector("#curves");
+  curves.classList.toggle("marked", step <= lastStep);
+  curves.style.setProperty("--marked", `${((RIGHT - LEFT) * step) / lastStep}px`);
 }
