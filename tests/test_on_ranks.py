@@ -34,9 +34,9 @@ ON_RANKS = {
         ("qwen3", "distill", 1, TrainerSizing(shard_degree=1), False),
         ("olmo3", "uncapped-k3", 5, TrainerSizing(recomputed_layers=1, shard_degree=2), True),
         ("qwen2", "uncapped-k3", 5, BFLOAT16, False),
-        ("qwen3", "uncapped-k3", 1, BFLOAT16, True),
+        ("qwen3", "narrow-cispo-k2", 1, BFLOAT16, True),
         ("olmo3", "dapo", 2, COMPILED, False),
-        ("llama", "uncapped-k3", 2, COMPILED, True),
+        ("llama", "narrow-cispo-k2", 2, COMPILED, True),
     ],
 }
 
