@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +47,6 @@ class RunDir:
         folders = (marker.parent for marker in self.checkpoints.glob("step*/.metadata.json"))
         steps = {folder.name.removeprefix("step"): folder for folder in folders}
         return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
-
-    def logged(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl. A live run may be halfway through one."""
-        lines = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError):
-                lines.append(json.loads(line))
-        return lines
 
     def require_known_format(self) -> None:
         try:

@@ -64,7 +64,7 @@ def command(capsys, *args, status=0):
 
 
 def test_updates_of_adapters_reach_the_sampler(run):
-    steps = run.logged()[1:]
+    steps = tiny.read_jsonl(run.metrics)[1:]
     assert max(step["parity/logprob_gap_max"] for step in steps) < 1e-3
     assert steps[-1]["loss/kl"] > 1e-3 and steps[-1]["loss/clip_fraction"] > 0
 
@@ -74,11 +74,11 @@ def test_retired_prompts_stay_retired_after_a_resume(run):
     tries = Counter(int(group.task.prompt[0]["content"][-2]) for group in groups)
     assert [tries[number] for number in (1, 3, 5, 7)] == [1] * 4
     assert min(tries[number] for number in (0, 2, 4, 6)) >= 5
-    assert [step["curriculum/retired"] for step in run.logged()[2:]] == [4] * 6
+    assert [step["curriculum/retired"] for step in tiny.read_jsonl(run.metrics)[2:]] == [4] * 6
 
 
 def test_the_workspace_and_the_manual_name_what_a_run_logs(run):
-    names = {name for step in run.logged() for name in step} - {"step"}
+    names = {name for step in tiny.read_jsonl(run.metrics) for name in step} - {"step"}
     assert not tiny.undocumented(names)
     absent = [p for p in workspace_patterns() if not any(re.fullmatch(p, name) for name in names)]
     # tests/test_sft.py sees that one logged.
@@ -90,7 +90,7 @@ def test_each_trained_token_has_its_gap_saved(run):
         groups = load_groups(file)
         gaps = load_gaps(file, groups)
         assert {episode.status for g in groups.values() for episode in g.episodes} > {"trained"}
-        logged = run.logged()[int(file.stem[-1])]
+        logged = tiny.read_jsonl(run.metrics)[int(file.stem[-1])]
         assert sum(map(len, gaps.values())) == logged["tokens/trained"]
         assert np.abs(np.concatenate(list(gaps.values()))).max() == logged["parity/logprob_gap_max"]
 
@@ -118,7 +118,7 @@ def test_reward_metrics_come_again_from_the_rollouts(run, capsys):
     lines = list(map(json.loads, command(capsys, "metrics", run.path).splitlines()))
     ours = ("reward/", "reply/", "samples/", "dataset/", "eval/", "logged/", "staleness/", "step")
     assert len(lines) == 8
-    for line, logged in zip(lines, run.logged(), strict=True):
+    for line, logged in zip(lines, tiny.read_jsonl(run.metrics), strict=True):
         assert {name for name in logged if name.startswith(ours)} <= line.keys()
         assert line == pytest.approx({name: logged[name] for name in line}, rel=1e-6)
 
@@ -127,7 +127,7 @@ def test_reward_metrics_come_again_from_the_rollouts(run, capsys):
 def test_a_replay_gives_the_logged_step_and_writes_nothing(step, run, capsys):
     files = {file: file.stat().st_mtime_ns for file in run.path.rglob("*")}
     replayed = json.loads(command(capsys, "replay", run.path, f"--step={step}", "--json"))
-    logged = {name: run.logged()[step][name] for name in replayed}
+    logged = {name: tiny.read_jsonl(run.metrics)[step][name] for name in replayed}
     assert {"loss/total", "loss/kl", "loss/teacher_kl", "optim/grad_norm"} < replayed.keys()
     assert replayed == pytest.approx(logged, rel=1e-3, abs=2e-5)
     assert files == {file: file.stat().st_mtime_ns for file in run.path.rglob("*")}

@@ -145,7 +145,9 @@ def read_jsonl(path):
 
 def undocumented(names):
     """Those metrics, or fields of a saved rollout, that the manual does not list."""
-    listed = re.findall(r"`([^`]+)`", (Path(__file__).parents[1] / "docs" / "runs.md").read_text())
+    listed = re.findall(
+        r"`([^`]+)`", (Path(__file__).parents[1] / "docs" / "metrics.md").read_text()
+    )
     listed += [f"eval/<set>/{name}" for name in listed if name.startswith(("episode/", "dataset/"))]
     patterns = [re.sub(r"<\w+>", "[^/]+", re.escape(name)) for name in listed]
     return [name for name in names if not any(re.fullmatch(p, name) for p in patterns)]

@@ -105,13 +105,15 @@ def _replay(args: argparse.Namespace) -> None:
     overrides.sort(key=lambda text: not text.startswith("objective="))
     original, changed = load_config(run_dir.config), load_config(run_dir.config, overrides)
 
+    from open_rl.report.curves import read_curves
     from open_rl.train.replay import replay
 
     replayed = replay(run_dir, args.step, original, changed)
     if args.json:
         print(json.dumps({"step": args.step} | dict(sorted(replayed.items()))))
         return
-    logged = next((line for line in run_dir.logged() if line["step"] == args.step), {})
+    curves, _ = read_curves(run_dir.metrics)
+    logged = {name: dict(zip(*curve, strict=True)).get(args.step) for name, curve in curves.items()}
     print(f"{f'step {args.step}':32}{'logged':>14}{'replayed':>14}")
     for name, value in sorted(replayed.items()):
         if name.startswith(("loss/", "optim/", "parity/", "samples/", "tokens/")):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from open_rl.errors import RunDirError
-from open_rl.report.questions import QUESTIONS
+from open_rl.report.questions import QUESTIONS, pattern_of
 
 # Steps, and the value at each. None stands for a value that was not finite.
 Curve = tuple[list[int], list[float | None]]
@@ -46,7 +46,7 @@ def lay_out(logged: set[str]) -> list[dict[str, Any]]:
     names, unasked, sections = sorted(logged), set(logged), []
     for question, charts in QUESTIONS.items():
         found = {
-            chart.title: [n for p in chart.metrics for n in names if _matches(p, n)]
+            chart.title: [n for p in chart.metrics for n in names if re.fullmatch(pattern_of(p), n)]
             for chart in charts
         }
         unasked.difference_update(*found.values())
@@ -57,9 +57,3 @@ def lay_out(logged: set[str]) -> list[dict[str, Any]]:
 
 def _section(title: str, charts: dict[str, list[str]], *, is_open: bool) -> dict[str, Any]:
     return {"title": title, "open": is_open, "charts": [c for c in charts.items() if c[1]]}
-
-
-def _matches(pattern: str, name: str) -> bool:
-    """A dataset's name may hold a slash. An eval set's may not, as more metrics follow it."""
-    wildcard = "[^/]+" if pattern.startswith("eval/") else ".+"
-    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", wildcard), name, re.DOTALL))

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from wandb_workspaces.workspaces.internal import execute_graphql
 
 from open_rl.errors import ConfigError
-from open_rl.report.questions import QUESTIONS, Chart
-from open_rl.train.wandb_tables import EVAL_TABLE, TRAIN_TABLE
+from open_rl.report.questions import QUESTIONS, Chart, pattern_of
+from open_rl.report.tables import EVAL_TABLE, TRAIN_TABLE
 
 _X_AXIS = "step"  # The library turns "Step" into wandb's own, which counts the calls that log.
 # The library can fetch a view only by its URL.
@@ -64,13 +64,8 @@ def _section(name: str, shown: list[Any], columns: int) -> Any:
 def _plot(chart: Chart) -> Any:
     if not any("*" in name for name in chart.metrics):
         return panels.LinePlot(title=chart.title, x=_X_AXIS, y=list(chart.metrics))
-    pattern = "|".join(map(_pattern, chart.metrics))
+    pattern = "|".join(map(pattern_of, chart.metrics))
     return panels.LinePlot(title=chart.title, x=_X_AXIS, metric_regex=f"^({pattern})$")
-
-
-def _pattern(metric: str) -> str:
-    """A dataset's name may hold a slash. An eval set's has none, and has datasets under it."""
-    return re.escape(metric).replace(r"eval/\*", "eval/[^/]+").replace(r"\*", ".+")
 
 
 class Dashboard:

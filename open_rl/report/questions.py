@@ -1,5 +1,6 @@
 """The curves that the report and the workspace show, by the question that they answer."""
 
+import re
 from typing import NamedTuple
 
 
@@ -8,6 +9,11 @@ class Chart(NamedTuple):
 
     title: str
     metrics: tuple[str, ...]
+
+
+def pattern_of(metric: str) -> str:
+    """A dataset's name may hold a slash. An eval set's has none, and has datasets under it."""
+    return re.escape(metric).replace(r"eval/\*", "eval/[^/]+").replace(r"\*", ".+")
 
 
 def _charts(*entries: tuple[str, ...]) -> list[Chart]:

@@ -11,7 +11,7 @@ import wandb
 
 from open_rl.errors import ConfigError
 from open_rl.processes import Finalizer
-from open_rl.train.wandb_tables import RolloutTables
+from open_rl.report.tables import RolloutTables
 
 # A refusal has the same type as an outage, and often only the server's own words.
 _OUTAGE = re.compile(r"deadline exceeded|Timed out|giving up|invalid character|error 5\d\d")
