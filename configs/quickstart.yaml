@@ -1,4 +1,5 @@
 # Teaches a 135M model to give a sum within 16 tokens. It takes minutes on two CPU cores.
+# `open-rl init` writes the same config and data.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: runs/quickstart
 steps: 10

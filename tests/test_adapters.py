@@ -144,7 +144,7 @@ def test_a_row_needs_a_seed(row):
 
 def test_a_missing_package_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
-    with pytest.raises(OpenRLError, match=r'pip install "\.\[reasoning-gym\]"'):
+    with pytest.raises(OpenRLError, match='pip install "reasoning-gym=='):
         ReasoningGym("gcd")
 
 

@@ -54,7 +54,7 @@ class ReasoningGym(Env):
         try:
             import reasoning_gym  # noqa: F401
         except ImportError as error:
-            raise OpenRLError(f'{error}: pip install ".[reasoning-gym]"') from error
+            raise OpenRLError(f'{error}: pip install "reasoning-gym==0.1.25"') from error
         if config and not task:
             raise ConfigError("reasoning_gym: config needs the task that it is for")
         self.task, self.config, self.partial_credit = task, config, partial_credit

@@ -61,9 +61,7 @@ def build_spec(config: Config, name: str) -> "BeakerExperimentSpec":
     try:
         from beaker import BeakerDataMount, BeakerEnvVar, BeakerExperimentSpec, BeakerTaskResources
     except ImportError:
-        raise ClusterError(
-            'beaker-py is missing; in the checkout: pip install ".[beaker]"'
-        ) from None
+        raise ClusterError('beaker-py is missing: pip install "beaker-py>=2.8,<3"') from None
 
     beaker, gpus = config.beaker, config.resources.gpus_per_node
     as_one_job: dict[str, Any] = {

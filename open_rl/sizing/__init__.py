@@ -102,7 +102,7 @@ def size_run(plan: Plan, ranks: int | None = 1) -> Sizing:
         require_host_memory(plan, sizing, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     if (sizing.placement.actors or sizing.transfer == "nccl") and not find_spec("vllm"):
         raise ConfigError(
-            'actor.backend: vLLM is not installed. Run `pip install ".[vllm]"` in the checkout, '
+            'actor.backend: vLLM is not installed. Run `pip install "vllm==0.32.0"`, '
             "or set actor.backend=embedded, which is far slower on a GPU"
         )
     return sizing
