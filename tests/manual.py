@@ -50,6 +50,7 @@ def blocks(page):
             prose = token.content
         elif token.type in ("fence", "code_block"):
             language, *flags = token.info.split() or [""]
+            language = "sh" if language == "bash" else language
             name = rf"([\w./-]+\.{language.replace('python', 'py')})"
             named = re.match(rf"# {name}\n", token.content) or re.search(rf"`{name}`:$", prose)
             place = page.name, token.map[0] + 1
