@@ -23,18 +23,19 @@ from open_rl import load_config
 from open_rl.cli import main
 
 UV = Path(sys.executable).with_name("uv")
-# What the first page tells a new user to install: without an extra, and with vLLM.
-PLAIN, WITH_VLLM = (
-    shlex.split(command)[-1]
-    for command in manual.blocks(ROOT / "docs" / "first-run.md")[0].commands
-    if command.startswith("pip install")
-)
+SET_UP, TRY_IT, *_ = manual.blocks(ROOT / "docs" / "first-run.md")
+PLAIN, WITH_VLLM = (shlex.split(line)[-1] for line in SET_UP.commands if "pip install" in line)
 
 
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def from_git(requirement, repository):
+    """Python 3.11's own pip refuses a URL with no host here."""
+    return requirement.replace("$REPO", f"file://localhost{repository}")
 
 
 def test_the_starter_is_the_quickstart_from_any_working_directory(tmp_path, monkeypatch, capsys):
@@ -131,33 +132,38 @@ def test_an_install_trains_a_model(source, built, repository, tiny_model, tmp_pa
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     python, packages = home / "bin" / "python", next(home.glob("lib/*/site-packages"))
-    wanted = built[1] if source == "wheel" else PLAIN.replace("$REPO", repository.as_uri())
-    run(UV, "pip", "install", "--python", python, "--no-deps", wanted)
+    bare = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "startup")}
+    if source == "wheel":
+        run(UV, "pip", "install", "--python", python, "--no-deps", built[1])
+    else:
+        pip = [sys.executable, "-m", "pip", "--python", python]
+        run(*pip, "install", "--no-deps", from_git(PLAIN, repository), cwd=home, env=bare)
     # This lends the libraries. Python reads no .pth file there, so not the editable open_rl.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     (work := tmp_path / "work").mkdir()
-    away = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(ROOT / "tests" / "startup")}}
 
     def open_rl(*args, **env):
-        return run(home / "bin" / "open-rl", *args, cwd=work, env=away["env"] | env)
+        return run(home / "bin" / "open-rl", *args, cwd=work, env=bare | env)
 
-    found = run(python, "-c", "import open_rl; print(*open_rl.__path__)", **away)
+    found = run(python, "-c", "import open_rl; print(*open_rl.__path__)", cwd=work, env=bare)
     assert found.strip() == str(packages / "open_rl")
 
-    open_rl("init")
+    init, train = (shlex.split(line)[1:] for line in TRY_IT.commands)
+    config, finished = train[1], work / init[1] / "runs" / "sums"
+    open_rl(*init)
     (work / "rewards.py").write_text(
         f"import open_rl\nassert open_rl.__path__ == [{found.strip()!r}]\n{tiny.DIGITS_REWARD}"
     )
     small = [f"model={tiny_model()}", "reward=rewards.py:digits", "steps=2", "data.eval.limit=2"]
-    open_rl("train", "config.yaml", *small, "actor.backend=embedded")
-    assert tiny.read_jsonl(work / "runs" / "sums" / "metrics.jsonl")[-1]["optim/grad_norm"] > 0
-    assert list(work.glob("runs/sums/hf/*.safetensors"))
+    open_rl(*train, *small, "actor.backend=embedded")
+    assert tiny.read_jsonl(finished / "metrics.jsonl")[-1]["optim/grad_norm"] > 0
+    assert list(finished.glob("hf/*.safetensors"))
 
     # With no PATH, it asks nothing of any Slurm that this machine has.
-    script = open_rl("launch", "slurm", "config.yaml", "run_dir=job", "--dry-run", PATH=str(home))
+    script = open_rl("launch", "slurm", config, "run_dir=job", "--dry-run", PATH=str(home))
     assert (ROOT / "open_rl" / "launch" / "job.sh").read_text() in script and str(python) in script
     weka = ["beaker.image=me/mine", "beaker.weka.bucket=/weka", "run_dir=/weka/me/job"]
-    assert "me/mine" in open_rl("launch", "beaker", "config.yaml", *weka, "--dry-run")
+    assert "me/mine" in open_rl("launch", "beaker", config, *weka, "--dry-run")
     if sys.platform == "linux":
         row = {"prompt": "Add.", "tests": ["assert add(1, 2) == 3"]}
         rows = [row | {"completion": f"def add(a, b): return a {sign} b"} for sign in "+-"]
@@ -173,7 +179,7 @@ def test_all_extras_resolve_together_with_the_official_vllm(repository):
     target = ["--python", sys.executable, "--python-platform", "x86_64-manylinux_2_35"]
     resolved = run(
         *(UV, "pip", "compile", "-", *target, "--no-header", "--no-annotate"),
-        input=wanted.replace("$REPO", repository.as_uri()),
+        input=from_git(wanted, repository),
     )
     versions = dict(re.findall(r"(?m)^(\S+)==(\S+)", resolved))
     for needed in (Requirement(text) for extra in EXTRAS.values() for text in extra):

@@ -44,6 +44,7 @@ RUN_ELSEWHERE = [
         "test_vllm.py::test_the_server_in_the_manual_takes_every_parameter_and_a_run",
     ),
     ("first-run.md", "pip install", "test_install.py::test_an_install_trains_a_model"),
+    ("first-run.md", "init demo", "test_install.py::test_an_install_trains_a_model"),
 ]
 
 
