@@ -19,7 +19,6 @@ import shlex
 import subprocess
 import threading
 from contextlib import chdir, contextmanager
-from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -105,17 +104,21 @@ def server():
 @pytest.fixture(scope="module")
 def new_reader(tmp_path_factory, server):
     model = manual_reader.save_model(tmp_path_factory.mktemp("model"))
+    folders = []
 
     @contextmanager
     def new():
-        with chdir(tmp_path_factory.mktemp("page")):
+        folders.append(tmp_path_factory.mktemp("page"))
+        with chdir(folders[-1]):
             yield Reader(model, server, finished_run)
 
-    @cache
     def finished_run():
-        with new() as reader:
-            reader.command("open-rl train stand-in.yaml")
-            return Path("runs/stand-in").resolve()
+        """The README's, if that page has been followed, since a run takes seconds."""
+        if not any(folders[0].glob("runs/my/hf")):
+            with new() as reader:
+                reader.command("open-rl train my.yaml")
+            folders.insert(0, folders.pop())
+        return folders[0] / "runs" / "my"
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")
