@@ -1,0 +1,25 @@
+"""Saves each trained token's logprob gap beside its rollout, for the report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from olmo_core.train.callbacks import Callback
+
+from open_rl.cluster.ranks import on_first_rank
+from open_rl.records import save_gaps
+
+
+@dataclass
+class GapsCallback(Callback):
+    folder: Path
+    _trained: bool = False
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self._trained = bool(batch["token_counts"].any())
+
+    def post_train_batch(self) -> None:
+        if self._trained:
+            module: Any = self.trainer.train_module
+            gaps = module.token_gaps()
+            on_first_rank(lambda: save_gaps(self.folder, self.step, gaps.in_order()))
