@@ -59,6 +59,12 @@ def load_groups(file: Path) -> dict[int, Group]:
     return groups
 
 
+def has_field(file: Path, name: str) -> bool:
+    """Files of earlier versions lack some, which `load_groups` fills with a default."""
+    with file.open("rb") as lines:
+        return name in json.loads(next(lines))
+
+
 def save_gaps(folder: Path, step: int, gaps: np.ndarray) -> None:
     """The trainer's logprob less the sampler's, for each trained token in the order of the file."""
     data = io.BytesIO()

@@ -36,7 +36,6 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # A page, some text of one of its blocks, and the test that reads that block from the page.
 RUN_ELSEWHERE = [
     ("agents.md", "class Guess", "test_envs.py::test_the_env_in_the_manual_sums_its_rewards"),
-    ("architecture.md", ").fit()", "test_runs.py::test_the_python_example_in_the_docs_trains"),
     (
         "cluster.md",
         "vllm serve",

@@ -406,6 +406,7 @@ def test_a_trained_run_is_reported_without_torch(tiny_model, tmp_path, page, sho
     saved = tiny.read_jsonl(step_file(run.rollouts, 2))[:8]
     show(run, f"open=2.{saved[0]['group']}.0")
     expect(page.locator("summary", has_text="?")).to_have_count(4)
+    expect(page.get_by_text("no gaps were saved")).to_have_count(0)
     tokenizer = Tokenizer.from_file(str(tiny_model() / "tokenizer.json"))
     replies = [tokenizer.decode(sample["reply_ids"], False) for sample in saved]
     assert page.locator("article .text").all_text_contents() == replies

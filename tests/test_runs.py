@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -194,12 +193,3 @@ def test_check_imports_neither_the_trainer_nor_vllm(finished):
         r"\| +(vllm|olmo_core)", result.stderr
     )
     assert " torch" not in tiny.open_rl("--help", launcher=launcher).stderr
-
-
-def test_the_python_example_in_the_docs_trains(finished, tmp_path):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (DOCS / "architecture.md").read_text(), re.DOTALL
-    )
-    shutil.copy(finished[0], tmp_path / "config.yaml")
-    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
-    assert tiny.read_jsonl(tmp_path / "out" / "metrics.jsonl")[-1]["optim/grad_norm"] > 0

@@ -49,7 +49,7 @@ def run(tiny_model, tmp_path_factory):
         lora={"rank": 4},
         curriculum={"retire_after": 1, "solved_reward": 10},
         rollout={"max_staleness": 0, "max_tokens": 32},
-        optim={"lr": 1e-3},
+        optim={"lr": 2e-3, "schedule": "linear"},
         checkpoint={"every": 2, "keep": None},
     )
     tiny.open_rl("train", config, "resources.ranks=2")

@@ -73,7 +73,7 @@ def _export(args: argparse.Namespace) -> None:
 def _metrics(args: argparse.Namespace) -> None:
     """recompute reward and reply metrics from the saved rollouts, as JSON lines"""
     from open_rl.config.file import load_config
-    from open_rl.records import load_groups, saved_evaluations, saved_steps
+    from open_rl.records import has_field, load_groups, saved_evaluations, saved_steps
     from open_rl.rollout.metrics import eval_metrics, step_metrics
 
     run_dir = _open(args)
@@ -81,6 +81,8 @@ def _metrics(args: argparse.Namespace) -> None:
     lines: dict[int, dict[str, float]] = defaultdict(dict)
     for step, file in saved_steps(run_dir.rollouts).items():
         lines[step] |= step_metrics(list(load_groups(file).values()), step)
+        if not has_field(file, "wrong"):
+            del lines[step]["reward/wrong"]
     for name, files in saved_evaluations(run_dir.rollouts).items():
         for step, file in files.items():
             lines[step] |= eval_metrics(

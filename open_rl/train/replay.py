@@ -17,6 +17,7 @@ from open_rl.objective.advantages import select
 from open_rl.objective.trial import try_objective
 from open_rl.plan import Plan
 from open_rl.records import load_groups, saved_steps
+from open_rl.report.curves import read_curves
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.step_batches import step_batches
 from open_rl.run_dir import RunDir
@@ -42,6 +43,13 @@ def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dic
     # These only say how a step is computed, and may be what lets it fit this machine.
     original = original.model_copy(update={"trainer": changed.trainer})
 
+    # A schedule would give other rates than these if the run has been extended since.
+    rates = dict(zip(*read_curves(run_dir.metrics)[0].get("optim/lr", ([], [])), strict=True))
+
+    def rate(config: Config, step: int) -> float:
+        logged = rates.get(step) if config.optim.lr == original.optim.lr else None
+        return learning_rate(config.optim, step, config.steps) if logged is None else logged
+
     model = ModelSource.open(original.model)
     module = _module(original, model, groups)
     if start:
@@ -49,14 +57,14 @@ def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dic
         module.load_state_dict(state)
     for earlier in range(start + 1, step):
         print(f"Repeating step {earlier}, to reach the weights of step {step}", file=sys.stderr)
-        _take_step(module, _groups(files[earlier]), earlier)
+        _take_step(module, _groups(files[earlier]), earlier, rate(original, earlier))
     if changed != original:
         state = module.state_dict()
         del module
         gc.collect()
         module = _module(changed, model, groups)
         module.load_state_dict(state)
-    return _take_step(module, groups, step)
+    return _take_step(module, groups, step, rate(changed, step))
 
 
 def _groups(file: Path) -> list[Group]:
@@ -69,7 +77,9 @@ def _module(config: Config, model: ModelSource, groups: list[Group]) -> GRPOTrai
     return GRPOTrainModule(config, model, size_trainer(plan))
 
 
-def _take_step(module: GRPOTrainModule, groups: list[Group], step: int) -> dict[str, float]:
+def _take_step(
+    module: GRPOTrainModule, groups: list[Group], step: int, lr: float
+) -> dict[str, float]:
     config = module.config
     for group in groups:
         select(group, config)
@@ -77,6 +87,6 @@ def _take_step(module: GRPOTrainModule, groups: list[Group], step: int) -> dict[
     length = max(module.sizing.pack_length, longest + -longest % TILE)  # It was sized for one step.
     sizing = replace(module.sizing, pack_length=length)
     module.accumulate_gradients(*step_batches(groups, config, sizing, ranks=1))
-    metrics = module.apply_gradients(learning_rate(config.optim, step, config.steps))
+    metrics = module.apply_gradients(lr)
     module.zero_grads()
     return step_metrics(groups, step) | metrics
