@@ -19,8 +19,8 @@ from open_rl import GRPOTrainModule, ModelSource, PackedBatch, load_config, rank
 from open_rl.episode import Task
 from open_rl.model.onednn import product
 from open_rl.plan import Plan
-from open_rl.sizing import Gpu, size_for
-from open_rl.sizing.memory import GIB, free_host_bytes, moment_bytes, parameter_count
+from open_rl.sizing import size_for
+from open_rl.sizing.memory import GIB, Gpu, moment_bytes, parameter_count
 
 _H100_FLOPS = 989e12  # Dense bfloat16.
 
@@ -43,20 +43,22 @@ def _cpu_flops() -> float:
     return 2 * len(square) ** 3 / (time.perf_counter() - start)
 
 
-def _plan(load: Workload, model: Path, overrides: list[str]) -> Plan:
+def plan_for(load: Workload, model: str, scratch: Path, overrides: list[str]) -> Plan:
     keys = ("prompts_per_step", "samples_per_prompt", "max_tokens")
-    file = model / "run.yaml"
+    file = scratch / "run.yaml"
     file.write_text("{model: stand-in, data: {train: none.jsonl}}")
     config = load_config(file, [*(f"rollout.{k}={getattr(load, k)}" for k in keys), *overrides])
     task = Task("", "", {}, np.zeros(load.prompt_tokens))
-    return Plan(config, ModelSource.open(str(model)), [task], [1], {}, [], 0)
+    teacher = config.teacher and ModelSource.open(config.teacher.model)
+    return Plan(config, ModelSource.open(model), [task], [1], {}, [], 0, teacher)
 
 
-def _step(module: GRPOTrainModule, load: Workload, rng: np.random.Generator) -> np.ndarray:
+def time_step(module: GRPOTrainModule, load: Workload, rng: np.random.Generator) -> np.ndarray:
     source, sizing = module.policy.source, module.sizing
     episodes = load.episodes(rng, source.config.vocab_size)
     advantages = rng.normal(size=len(episodes)).tolist()
-    (batch,) = rank_batches(episodes, advantages, sizing.pack_length, pad=sizing.compile)
+    layout = {"pad": sizing.compile, "minibatches": module.config.objective.minibatches}
+    (batch,) = rank_batches(episodes, advantages, sizing.pack_length, **layout)
     start = time.perf_counter()
     tokens = module.accumulate_gradients(batch)["tokens/trained"]  # It waits for the device.
     passed = time.perf_counter()
@@ -82,14 +84,14 @@ def main() -> None:
     load = WORKLOADS[args.workload] if gpu else WORKLOADS[args.workload].miniature()
     with tempfile.TemporaryDirectory() as scratch:
         model = build_stand_in(Path(scratch), args.shape, load.mean_reply, not gpu)
-        plan = _plan(load, model, args.set)
-        device = Gpu(*torch.cuda.mem_get_info(), free_host_bytes()) if gpu else None
+        plan = plan_for(load, str(model), Path(scratch), args.set)
+        device = Gpu.first() if gpu else None
         sizing = size_for(plan, 1, device, 2 * gpu).trainer  # As if the actor had another GPU.
         module = GRPOTrainModule(plan.config, plan.model, sizing)
     start = time.perf_counter()
     module.on_attach()
     warm_up, graphs = time.perf_counter() - start, counters["stats"]["unique_graphs"]
-    _, *steps = (_step(module, load, rng) for _ in range(args.steps + 1))
+    _, *steps = (time_step(module, load, rng) for _ in range(args.steps + 1))
     tokens, flops, real, padded, passes, update = np.sum(steps, axis=0).tolist()
     usage = resource.getrusage(resource.RUSAGE_SELF)
     peak = torch.cuda.max_memory_allocated() if gpu else usage.ru_maxrss * 1024
@@ -105,7 +107,7 @@ def main() -> None:
     }
     if args.profile:
         with torch.profiler.profile() as profile:
-            _step(module, load, rng)
+            time_step(module, load, rng)
         order = f"self_{'device' if gpu else 'cpu'}_time_total"
         print(profile.key_averages().table(sort_by=order, row_limit=20), file=sys.stderr)
     about = {"workload": args.workload, "shape": args.shape, "miniature": not gpu}

@@ -79,9 +79,10 @@ def compiled(tiny_model, tmp_path, monkeypatch):
         monkeypatch.setattr(head, limit, 2**15)
     folder = tiny.save_model("olmo3-deep", tmp_path)
 
-    def build(device):
+    def build(device, lora=None, **objective):
         torch.compiler.reset()
-        config = tiny.config(folder, objective={"kl_coef": 0.1}, rollout={"temperature": 0.7})
+        objective |= {"kl_coef": 0.1}
+        config = tiny.config(folder, objective=objective, lora=lora, rollout={"temperature": 0.7})
         sizing = TrainerSizing(device, "bfloat16", True, 3, LENGTH)
         module = GRPOTrainModule(config, ModelSource.open(str(folder)), sizing)
         module.on_attach()
@@ -109,27 +110,34 @@ def run_pack(module, pack):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-def test_no_pack_compiles_anything_after_the_warm_up(device, compiled, monkeypatch):
+@pytest.mark.parametrize(
+    ("settings", "graphs"), [({}, 6), ({"lora": {}, "name": "gspo", "entropy_coef": 0.1}, 7)]
+)
+def test_no_pack_compiles_anything_after_the_warm_up(
+    settings, graphs, device, compiled, monkeypatch
+):
     # Without Inductor, FlexAttention has a backward pass on a CPU too.
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     counters.clear()
     with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
-        module = compiled(device)
+        module = compiled(device, **settings)
         # Each kind of block, in the policy and its reference, and the head's two kernels.
-        assert counters["stats"]["unique_graphs"] == 6 and not counters["graph_break"]
+        # Under adapters, the first block's input needs no gradient, which makes one more.
+        assert counters["stats"]["unique_graphs"] == graphs and not counters["graph_break"]
         for pack in varied_packs():
             run_pack(module, pack)
-    assert counters["stats"]["unique_graphs"] == 6
+    assert counters["stats"]["unique_graphs"] == graphs
 
 
-def test_a_micro_batch_reads_no_value_from_the_device(tiny_model, monkeypatch):
+@pytest.mark.parametrize("name", ["dapo", "cispo", "gspo", "sapo"])
+def test_a_micro_batch_reads_no_value_from_the_device(name, tiny_model, monkeypatch):
     """Tensors on the meta device have none, so reading one, or shaping by one, would raise."""
     monkeypatch.setattr(train_module, "load_hf_weights", lambda *_: None)
     monkeypatch.setattr(train_module, "Optimizer", lambda *_: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     folder = tiny_model("olmo3")
     module = GRPOTrainModule(
-        tiny.config(folder), ModelSource.open(str(folder)), TrainerSizing("meta")
+        tiny.config(folder, objective=name), ModelSource.open(str(folder)), TrainerSizing("meta")
     )
     *_, pack = varied_packs()
     assert dict(run_pack(module, pack))["total"].is_meta
