@@ -2,7 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
+import tiny
 from open_rl import load_config
 from open_rl.config.file import config_keys, dump_config
 from open_rl.errors import ConfigError
@@ -150,3 +152,26 @@ def test_the_reference_lists_every_key():
     keys = {key.replace("data.eval.", "data.train.") for key in config_keys()}
     sections = {key.rpartition(".")[0] for key in keys}
     assert keys - sections <= documented <= keys
+
+
+def test_the_reference_gives_the_real_defaults():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    stated = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page, re.MULTILINE))
+    switched_on = {name: {} for name in ("lora", "curriculum", "wandb")} | {"teacher": "t"}
+    settings = tiny.config(**switched_on, optim={"lr": 1e-6}).model_dump(mode="json")
+    settings["reward"] = settings["reward"][0]
+    checked = 0
+    for key, cell in stated.items():
+        section, _, name = key.rpartition(".")
+        default = settings.get(section, settings).get(name)
+        if (
+            default in (None, [], {})
+            or key in ("teacher.model", "lora.targets")
+            or cell == "required"
+            or key == "reward"
+        ):
+            continue  # The page describes these in words.
+        value = yaml.safe_load(re.sub(r"`|,(?=\d)| s$|;.*", "", cell))
+        assert (float(value) if isinstance(default, float) else value) == default, key
+        checked += 1
+    assert checked > 60

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import reference
 import tiny
+from manual import ROOT
 from open_rl.cli import main
 from open_rl.records import load_gaps, load_groups, saved_steps
 from open_rl.run_dir import RunDir
@@ -80,6 +81,13 @@ def test_retired_prompts_stay_retired_after_a_resume(run):
 def test_the_workspace_and_the_manual_name_what_a_run_logs(run):
     names = {name for step in tiny.read_jsonl(run.metrics) for name in step} - {"step"}
     assert not tiny.undocumented(names)
+    table = (ROOT / "docs" / "metrics.md").read_text().split("\n## ")[1]
+    listed = re.findall(r"`(.+?)`", "".join(re.findall(r"(?m)^\| (`.*?) \|", table)))
+    patterns = {name: re.sub(r"<\w+>", "[^/]+", name) for name in listed}
+    unlogged = {n for n, p in patterns.items() if not any(re.fullmatch(p, name) for name in names)}
+    # These need tools, SFT or vLLM.
+    others = {"data/epochs", "eval/<set>/loss", "actor/restarts"}
+    assert {name for name in unlogged if not name.startswith("episode/")} == others
     absent = [p for p in workspace_patterns() if not any(re.fullmatch(p, name) for name in names)]
     # tests/test_sft.py sees that one logged.
     assert len(absent) == 1 and re.fullmatch(absent[0], "eval/test/loss")
