@@ -149,7 +149,9 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         has_env = bool(config.env.name)
         configs = config.reward or ([] if has_env else [RewardConfig(name=AUTO)])
         rewards = resolve_rewards(configs, tasks)
-        judged = tasks if config.objective.uses_rewards else tasks[len(train) :]
+        judged = (
+            tasks if config.objective.uses_rewards or config.curriculum else tasks[len(train) :]
+        )
         reader.problems += unjudgeable(configs, rewards, judged, has_env)
         if training and not reader.problems:
             reader.problems += idle(rewards, tasks)

@@ -91,7 +91,7 @@ class RunDir:
                 )
             return
         old, new = (c.model_dump(exclude=_MAY_CHANGE) for c in (load_config(self.config), config))
-        changes = list(_differences(old, new))
+        changes = list(differences(old, new))
         if config.steps < max(checkpoints):
             changes.append(f"steps is {config.steps}, but the run is at step {max(checkpoints)}")
         if changes:
@@ -152,11 +152,11 @@ def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
         partial.replace(path)
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         for name in old:
-            yield from _differences(old[name], new[name], f"{key}.{name}".lstrip("."))
+            yield from differences(old[name], new[name], f"{key}.{name}".lstrip("."))
     elif old != new:
         yield f"{key} was {old!r} and is now {new!r}"

@@ -89,6 +89,15 @@ def test_a_masked_reply_counts_in_the_baseline_and_under_its_reason():
     assert (metrics["groups/trained"], metrics["groups/dropped"]) == (1, 2)
 
 
+def test_without_rewards_only_a_broken_episode_is_left_out():
+    config = tiny.config(objective="distill", teacher="any")
+    episodes = [Episode([1], [2], [0]), Episode([1], [], []), Episode([1], [2], [0])]
+    episodes[2].score = Score(error="env: step failed")
+    assert select(Group(Task("", "", {}), episodes), config)
+    assert [episode.status for episode in episodes] == ["trained", "abstained", "abstained"]
+    assert not select(Group(Task("", "", {}), episodes[1:]), config)
+
+
 OWN = """
 def shorter(rewards, episodes, step_rewards, per_token):
     return rewards - step_rewards.mean() - [per_token * e.length for e in episodes]

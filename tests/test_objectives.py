@@ -8,9 +8,10 @@ import torch
 import papers
 import reference
 import tiny
-from open_rl import load_config, make_plan, rank_batches
+from open_rl import Episode, load_config, make_plan, rank_batches
 from open_rl.config.objective import PRESETS
 from open_rl.errors import AdvantageError, ConfigError
+from open_rl.objective.loss import Loss, Tokens
 from open_rl.sizing.memory import TrainerSizing
 from trainers import build, copy_weights, run
 
@@ -27,7 +28,7 @@ OBJECTIVES = {
     "token-mask": {"name": "rloo", **MASK},
     "decoupled-weighted-k3": {**TRAINER, "kl_coef": 0.3, "kl_estimator": "weighted_k3"},
     "decoupled-token-mask": {**TRAINER, **MASK},
-    "sequence-truncate": {"name": "sapo", **SEQUENCE, "max_importance_weight": 2},
+    "sequence-truncate": {"name": "sapo", **SEQUENCE},
     "sequence-mask": {**SEQUENCE, **MASK, "min_importance_weight": 0.05},
     "taught-dapo": {},
 }
@@ -147,6 +148,35 @@ def test_the_presets_are_the_published_ones():
     assert parts("grpo") == ("clip", 0.2, 0.2, "sample", "standardised")
     assert parts("dr_grpo") == ("clip", 0.2, 0.2, "constant", "centred")
     assert parts("gspo") == ("gspo", 3e-4, 4e-4, "sample", "standardised")
+    caps = [tiny.config(objective={"name": "cispo", **more}) for more in ({}, TRAINER, MASK)]
+    assert [config.objective.max_importance_weight for config in caps] == [None, 2, 2]
+
+
+def test_the_kl_to_the_teacher_is_the_policys_own_on_stale_samples(tiny_model):
+    """Every token once, as from a uniform sampler, so the weighted mean is exact."""
+    module = build(tiny_model(), **sections("distill", tiny_model, max_importance_weight=None))
+    uniform = [-math.log(tiny.VOCAB)]
+    episodes = [Episode([0, 7, 9], [token], uniform) for token in range(tiny.VOCAB)]
+    model, teacher = reference.load(tiny_model()), reference.load(tiny_model("qwen3"))
+    ours, theirs = (reference.distributions(m, episodes[0], 0.8) for m in (model, teacher))
+    kl = (ours.exp() * (ours - theirs)).sum()
+    (0.7 * kl).backward()
+    assert run(module, episodes, [0] * tiny.VOCAB)["loss/teacher_kl"] == pytest.approx(
+        kl.item(), rel=1e-4
+    )
+    reference.assert_same_gradients(reference.gradients_of(module.policy), model)
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3", "weighted_k3"])
+def test_the_gradient_of_each_kl_estimator_is_the_one_that_the_manual_names(estimator):
+    logits = torch.randn(2, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    ours, start = logits.requires_grad_().log_softmax(-1)
+    start, now, zeros = start.detach(), ours.detach(), torch.zeros(9)
+    loss = Loss(tiny.config(objective={"kl_coef": 1, "kl_estimator": estimator}))
+    terms = loss(Tokens(ours, zeros, now, now, zeros, zeros, reference_logprobs=start))
+    p, q = (start, ours) if estimator == "k3" else (ours, start)
+    both = (terms["total"] @ now.exp(), p.exp() @ (p - q))
+    torch.testing.assert_close(*(torch.autograd.grad(x, logits, retain_graph=True) for x in both))
 
 
 OWN = """
@@ -175,6 +205,12 @@ def clashing(ratio):
 
 def dropout(ratio, advantages):
     return -ratio * advantages * (torch.rand_like(ratio) < 0.5)
+
+def uncorrected(logprobs, advantages):
+    return -advantages * logprobs
+
+def defaulted(ratio, clip_high=0.5):
+    return ratio.clamp(max=clip_high)
 
 def short(rewards):
     return rewards[1:]
@@ -215,6 +251,10 @@ def test_a_users_surrogate_trains_with_its_options_and_logs(tiny_model, tmp_path
         ("kl_estimator=k2", "needs a kl_coef"),
         ("minibatches=33", "only 32 samples"),
         ("name=distill", "needs a `teacher`"),
+        ("surrogate=FILE:uncorrected", "nothing would correct it"),
+        ("surrogate=FILE:uncorrected ratio_to=trainer", None),
+        ("surrogate=FILE:defaulted", "its own default for clip_high, but would get 0.28"),
+        ("correction=mask max_importance_weight=null", "mask needs a max_ or min_"),
         ("surrogate=FILE:dropout", None),
     ],
 )

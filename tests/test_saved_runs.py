@@ -142,11 +142,29 @@ def test_a_replay_gives_the_logged_step_and_writes_nothing(step, run, capsys):
 
 
 def test_a_replay_under_another_objective_starts_from_the_same_weights(run, capsys):
-    out = command(capsys, "replay", run.path, "--step", 6, "objective.name=dr_grpo", "teacher=null")
+    out = command(capsys, "replay", run.path, "--step", 6, "objective=dr_grpo", "teacher=null")
     rows = {name: values for name, *values in map(str.split, out.splitlines())}
     assert float(rows["parity/logprob_gap_max"][1]) < 1e-3
     assert float(rows["samples/dropped_truncated"][0]) > float(rows["samples/dropped_truncated"][1])
     assert len(set(rows["optim/grad_norm"])) == 2 and "loss/kl" not in rows
+
+
+def test_naming_a_preset_keeps_the_runs_own_keys(run, capsys):
+    assert main(["replay", str(run.path), "--step=1", "objective.name=grpo"]) == 0
+    out, err = capsys.readouterr()
+    assert "loss/kl" in out
+    assert re.findall(r"objective\.(\w+) was", err) == ["name", "clip_high", "normaliser"]
+
+
+def test_a_starting_model_that_has_changed_is_refused(run, tiny_model, tmp_path, capsys):
+    copy, base = RunDir(shutil.copytree(run.path, tmp_path / "copy")), str(tiny_model("qwen2"))
+    for file in (copy.config, copy.description / "adapter_config.json"):
+        file.write_text(file.read_text().replace(base, str(run.hf)))
+    for args in (["export", copy.path, tmp_path / "out"], ["replay", copy.path, "--step=3"]):
+        assert "not the weights that the adapters" in command(capsys, *args, status=1)
+    file.unlink()
+    assert file.name in command(capsys, "export", copy.path, tmp_path / "out", status=1)
+    assert not (tmp_path / "out").exists()
 
 
 def test_what_cannot_be_replayed_or_exported_is_named(run, tmp_path, capsys):

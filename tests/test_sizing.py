@@ -52,6 +52,22 @@ def test_trainer_and_actor_fit_together_with_no_tuning(shape, gpu, ranks, recomp
     assert actor + trainer_bytes(plan, trainer) <= gpu.free_bytes - 3 * GIB
 
 
+def test_adapters_let_4b_keep_everything_on_one_h100_and_a_teacher_takes_room():
+    plain, adapted = plan_for("4B", 8192), plan_for("4B", 8192, lora={})
+    whole, light = (size_for(plan, None, H100, 1) for plan in (plain, adapted))
+    assert whole.trainer.offload_optimizer and not light.trainer.offload_optimizer
+    assert light.kv_cache_tokens > whole.kv_cache_tokens
+    taught = replace(adapted, teacher=plain.model)
+    extra = trainer_bytes(taught, light.trainer) - trainer_bytes(adapted, light.trainer)
+    assert extra == 2 * parameter_count(plain.model)
+
+
+def test_padded_packs_are_no_longer_than_a_ranks_share_of_a_minibatch():
+    plans = (plan_for("0.6B", 512, objective={"minibatches": count}) for count in (1, 4))
+    whole, split = (size_for(plan, 4, H100, 8).trainer.pack_length for plan in plans)
+    assert 128 * 512 / 16 < split < whole / 3
+
+
 def test_4b_with_long_replies_fits_one_h100_once_its_moments_are_on_the_host():
     plan = plan_for("4B", 8192)
     sizing = size_for(plan, None, H100, 1)

@@ -243,7 +243,10 @@ def test_a_stream_whose_prompts_have_all_retired_says_so():
     assert len(train(Solving(range(7)), config, 50)) == 50
 
 
-def test_a_curriculum_does_not_guess_what_solves_a_sum_of_rewards():
+@pytest.mark.parametrize(
+    "reward", [["exact", "format"], "mine.py:score", {"name": "f1", "weight": 9}]
+)
+def test_a_curriculum_does_not_guess_the_scale_of_a_reward(reward):
     with pytest.raises(ValueError, match=r"curriculum\.solved_reward"):
-        tiny.config(reward=["exact", "format"], curriculum={})
-    assert tiny.config(reward=["exact", "format"], curriculum={"solved_reward": 2}).curriculum
+        tiny.config(reward=reward, curriculum={})
+    assert tiny.config(reward=reward, curriculum={"solved_reward": 2}).curriculum

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -97,15 +97,18 @@ def _metrics(args: argparse.Namespace) -> None:
 def _replay(args: argparse.Namespace) -> None:
     """run a saved step through the trainer again, with no sampler"""
     from open_rl.config.file import load_config
+    from open_rl.run_dir import differences
 
     run_dir = _open(args)
     for key in (override.partition("=")[0] for override in args.overrides):
         if not f"{key}.".startswith(tuple(f"{allowed}." for allowed in _REPLAY_MAY_CHANGE)):
             raise ConfigError(f"{key}: a replay can change only {', '.join(_REPLAY_MAY_CHANGE)}")
+    original = load_config(run_dir.config)
     # The saved config spells out every key, and those would win over another preset's.
-    overrides = [re.sub(r"^objective\.name=", "objective=", text) for text in args.overrides]
-    overrides.sort(key=lambda text: not text.startswith("objective="))
-    original, changed = load_config(run_dir.config), load_config(run_dir.config, overrides)
+    own = {k: v for k, v in original.objective if k == "name" or original.objective.departs_in(k)}
+    changed = load_config(run_dir.config, [f"objective={json.dumps(own)}", *args.overrides])
+    for change in differences(original.model_dump(), changed.model_dump()):
+        print(change, file=sys.stderr)
 
     from open_rl.report.curves import read_curves
     from open_rl.train.replay import replay

@@ -30,6 +30,14 @@ def on_first_rank(work: Callable[[], T]) -> T:
     return outcome[0]
 
 
+def collected_by_first_rank(own: T) -> list[T]:
+    """The first rank gets every rank's, and each other only its own."""
+    everyone = [own] * (dist.get_world_size() if dist.is_initialized() and is_first_rank() else 1)
+    if dist.is_initialized():
+        dist.gather_object(own, everyone if is_first_rank() else None)
+    return everyone
+
+
 def dealt_by_first_rank(shares: Callable[[], Sequence[T]]) -> T:
     """Each rank gets its own of `shares`, and none of the others'."""
     if not dist.is_initialized():

@@ -346,11 +346,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _solved_is_defined(self) -> Self:
-        weights = [reward.weight for reward in self.reward] + [1] * bool(self.env.name)
-        if self.curriculum and self.curriculum.solved_reward is None and weights not in ([], [1]):
+        others = (":" in reward.name or reward.weight != 1 for reward in self.reward)
+        out_of_one = not (len(self.reward) > 1 or self.env.name or any(others))
+        if self.curriculum and self.curriculum.solved_reward is None and not out_of_one:
             raise ValueError(
-                "curriculum.solved_reward: with several rewards or a weight, say which total "
-                "counts as solved"
+                "curriculum.solved_reward: say which total reward counts as solved. It is 1 by "
+                "default only for a single built-in verifier with no weight"
             )
         return self
 

@@ -34,7 +34,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"surrogate": "likelihood"},
 }
 _ONLY_FOR_SAMPLES = """
-    surrogate ratio_to correction correction_level mask_truncated minibatches epochs
+    surrogate dual_clip tau_positive tau_negative ratio_to correction correction_level
+    mask_truncated minibatches epochs
 """.split()  # noqa: SIM905
 
 
@@ -65,7 +66,13 @@ class ObjectiveConfig(Section):
     @classmethod
     def _apply_preset(cls, value: Any) -> Any:
         value = {"name": value} if isinstance(value, str) else value
-        return PRESETS.get(str(value.get("name")), {}) | value if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        preset = dict(PRESETS.get(str(value.get("name")), {}))
+        # CISPO and SAPO bound the importance weight themselves only while it is their ratio.
+        if value.get("ratio_to") == "trainer" or value.get("correction") == "mask":
+            preset.pop("max_importance_weight", None)
+        return preset | value
 
     @field_validator("name")
     @classmethod
@@ -96,8 +103,11 @@ class ObjectiveConfig(Section):
         for name, bound in ("1 + clip_high", 1 + self.clip_high), ("dual_clip", self.dual_clip):
             if clips and bound and self.max_ratio and self.max_ratio <= bound:
                 raise ValueError(f"max_importance_weight must be above {name}, or null")
-        if self.correction == "mask" and (self.max_importance_weight or 2) <= 1:
-            raise ValueError("max_importance_weight must be above 1, or fresh samples are masked")
+        if self.correction == "mask":
+            if not (self.max_importance_weight or self.min_importance_weight):
+                raise ValueError("correction mask needs a max_ or min_importance_weight")
+            if self.max_importance_weight and self.max_importance_weight <= 1:
+                raise ValueError("a max_importance_weight of 1 or less would mask fresh samples")
         return self
 
     def departs_in(self, key: str) -> bool:

@@ -11,8 +11,9 @@ from huggingface_hub import save_torch_state_dict
 from olmo_core.distributed.checkpoint import load_keys
 from safetensors.torch import save_file
 
+from open_rl.errors import RunDirError
 from open_rl.model.hf_model import load_hf_model
-from open_rl.model.lora import ADAPTER_CONFIG, merged
+from open_rl.model.lora import ADAPTER_CONFIG, fingerprint, is_adapter, merged, require_same_base
 from open_rl.model.source import DESCRIPTION_FILES, ModelSource
 from open_rl.model.weights import hf_name
 from open_rl.staging import staged
@@ -57,13 +58,10 @@ def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str
     for key in ("torch_dtype", "dtype"):  # Its name before and since transformers 4.56.
         settings[key] = dtype
     weights, scale = _saved_weights(checkpoint, description), 0.0
-    if (description / ADAPTER_CONFIG).exists():
-        adapter = json.loads((description / ADAPTER_CONFIG).read_bytes())
-        base = load_hf_model(adapter["base_model_name_or_path"]).requires_grad_(False)
-        weights, scale = (
-            dict(base.named_parameters()) | weights,
-            adapter["lora_alpha"] / adapter["r"],
-        )
+    if any(map(is_adapter, weights)):
+        adapter = json.loads(_adapter_config(description))
+        name, scale = adapter["base_model_name_or_path"], adapter["lora_alpha"] / adapter["r"]
+        weights |= _base_weights(name, checkpoint)
     with _export(checkpoint, description, out, dtype) as new:
         (new / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         save_torch_state_dict(merged(weights, scale, getattr(torch, dtype)), new)
@@ -77,8 +75,22 @@ def export_adapter(checkpoint: Path, description: Path, out: Path, dtype: str) -
     }
     with _export(checkpoint, description, out, dtype) as new:
         (new / "config.json").unlink()  # Or the folder would pass for a whole model.
-        shutil.copyfile(description / ADAPTER_CONFIG, new / ADAPTER_CONFIG)
+        (new / ADAPTER_CONFIG).write_bytes(_adapter_config(description))
         save_file(weights, new / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _adapter_config(description: Path) -> bytes:
+    try:
+        return (description / ADAPTER_CONFIG).read_bytes()
+    except OSError as error:
+        raise RunDirError(f"{description / ADAPTER_CONFIG}: {error.strerror}") from None
+
+
+def _base_weights(name: str, checkpoint: Path) -> dict[str, torch.Tensor]:
+    base = dict(load_hf_model(name).requires_grad_(False).named_parameters())
+    (saved,) = load_keys(checkpoint / "model_and_optim", ["base"])
+    require_same_base(name, saved, fingerprint(base))
+    return base
 
 
 def _saved_weights(checkpoint: Path, description: Path) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """Low-rank adapters: peft's layers on a Policy, and their weights under Hugging Face names."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from open_rl.config import LoraConfig
+from open_rl.errors import ModelError
 
 ADAPTER_CONFIG = "adapter_config.json"
 _A, _B = ".lora_A.weight", ".lora_B.weight"
@@ -64,6 +66,24 @@ def initial_adapters(weights: Mapping[str, Tensor], seed: int) -> dict[str, Tens
         if name.endswith(_A):
             nn.init.kaiming_uniform_(adapter, 5**0.5, generator=generator)
     return adapters
+
+
+def fingerprint(base: Mapping[str, Tensor]) -> Tensor:
+    """Of values from all over each weight. Any training would change most of them."""
+    digest = hashlib.sha256()
+    for name in sorted(base):
+        values = base[name].detach().flatten()
+        digest.update(values[:: len(values) // 4096 | 1].float().numpy().tobytes())
+    return torch.tensor(list(digest.digest()))
+
+
+def require_same_base(name: str, saved: Tensor, found: Tensor) -> None:
+    """A checkpoint of adapters means nothing on other weights, and nothing else would show it."""
+    if not saved.equal(found):
+        raise ModelError(
+            f"model: {name} has changed. These are not the weights that the adapters were trained "
+            "on; restore those"
+        )
 
 
 def merged(weights: dict[str, Tensor], scale: float, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -51,7 +51,8 @@ class Policy(Transformer):
         if self.tie_word_embeddings:
             del self.lm_head.w_out
         self.source, self.compute_dtype = source, compute_dtype
-        self.adapter_scale = 0.0
+        # Under adapters: the factor of their output, and what identifies the weights below them.
+        self.adapter_scale, self.base_fingerprint = 0.0, torch.empty(0)
         self._kernel: type[SdpaKernel | FlexKernel] = SdpaKernel
         self._frequencies = {
             kind: _rope_frequencies(source, kind) for kind in set(source.layer_types)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from open_rl.errors import ModelError, listing
 from open_rl.model.hf_model import load_hf_model
-from open_rl.model.lora import initial_adapters, is_adapter, merged
+from open_rl.model.lora import fingerprint, initial_adapters, is_adapter, merged
 from open_rl.model.policy import Policy
 
 BUCKET_BYTES = 2**30
@@ -77,7 +77,9 @@ def load_hf_weights(policy: Policy, device: torch.device, seed: int = 0) -> None
     original = dict(load_hf_model(policy.source.name).named_parameters())
     policy.to_empty(device=device)
     ours = _by_hf_name(policy)
-    original |= initial_adapters(ours, seed)
+    if adapters := initial_adapters(ours, seed):
+        policy.base_fingerprint = fingerprint(original)
+        original |= adapters
     _require_same_shapes(policy.source.name, ours, original)
     for name, weight in ours.items():
         value = original[name].detach()

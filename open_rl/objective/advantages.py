@@ -56,7 +56,8 @@ def select(group: Group, config: Config) -> bool:
         config.teacher or rewards_differ(group.rewards)
     )
     for episode in group.episodes:
-        if episode.score.reward is None and objective.uses_rewards:
+        broken = episode.score.failed or not episode.trained_tokens
+        if episode.score.reward is None and (objective.uses_rewards or broken):
             episode.status = "abstained"
         elif idle:
             episode.status = "equal_rewards"

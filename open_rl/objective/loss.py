@@ -95,6 +95,8 @@ class Loss:
             loss, ratio = loss * factor, ratio * factor
             clipped = logged.get("clip_fraction", torch.zeros_like(limited))
             terms["capped_fraction"] = limited & (clipped == 0)
+        if "teacher_kl" in terms:  # Of the policy, though another drew the samples.
+            terms["teacher_kl"] = terms["teacher_kl"] * ratio.detach()
         terms["policy"] = loss
         if tokens.reference_logprobs is not None:
             drift = (tokens.reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)

@@ -37,6 +37,11 @@ class Part:
         offered = [*inputs, *settings]
         for name, parameter in parameters.items():
             optional = parameter.default is not parameter.empty
+            if optional and name in SETTINGS and parameter.default != settings[name]:
+                raise ConfigError(
+                    f"{self._label} has its own default for {name}, but would get "
+                    f"{settings[name]}; set objective.{name}"
+                )
             if not (optional or name in offered or parameter.kind == parameter.VAR_KEYWORD):
                 hint = nearest(name, offered)
                 raise ConfigError(f"{self._label} takes {name!r}, which nothing gives; {hint}")

@@ -22,6 +22,11 @@ def try_objective(config: Config, task: Task, reward_labels: list[str]) -> None:
         return
     for key in filter(objective.departs_in, sorted(set(SETTINGS) - taken)):
         raise ConfigError(f"objective.{key}: the surrogate {objective.surrogate} does not take it")
+    if objective.ratio_to == "sampler" and not loss.surrogate.takes & {"ratio", "sequence_ratio"}:
+        raise loss.surrogate.fault(
+            "does not take `ratio`, so nothing would correct it for stale samples. Use `ratio` in "
+            "place of `logprobs`, or set objective.ratio_to=trainer"
+        )
     _try_surrogate(loss)
     samples = range(config.rollout.samples_per_prompt)
     advantages.assign([Group(task, [_episode(number, reward_labels) for number in samples])])

@@ -99,6 +99,7 @@ def _pack_lengths(plan: Plan, preferred: Sequence[int], ranks: int, whole_tiles:
     )
     if plan.config.supervised:
         step = plan.config.sft.conversations_per_step * episode
-    share = step if ranks == 1 else step // ranks + episode
+    parts = ranks * plan.config.objective.minibatches
+    share = step if parts == 1 else step // parts + episode
     lengths = [chosen] if chosen else [max(episode, min(length, share)) for length in preferred]
     return [TILE * math.ceil(length / TILE) if whole_tiles else length for length in lengths]

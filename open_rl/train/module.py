@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from olmo_core.distributed.parallel import MeshDimName
-from olmo_core.distributed.utils import all_gather_object, get_world_size
+from olmo_core.distributed.utils import get_world_size
 from olmo_core.nn.transformer import TransformerActivationCheckpointingMode
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from open_rl.batch import Minibatch, rank_batches
+from open_rl.cluster.ranks import collected_by_first_rank
 from open_rl.config import Config
 from open_rl.episode import Episode
-from open_rl.model.lora import adapters_off, add_adapters, is_adapter
+from open_rl.model.lora import adapters_off, add_adapters, is_adapter, require_same_base
 from open_rl.model.onednn import use_onednn
 from open_rl.model.policy import Policy
 from open_rl.model.source import ModelSource
@@ -116,14 +117,13 @@ class GRPOTrainModule(TrainModule):
             self._passes.fix_old_logprobs(minibatch)
         self._metrics = self._passes.run(first, backward=bool(first.token_counts.any()))
         self._metrics["tokens/trained"] = int(batch["token_counts"].sum())
-        if not self.config.supervised and len(gaps := np.abs(self.token_gaps().gaps)):
-            self._metrics["parity/logprob_gap_mean"] = float(gaps.mean(dtype=np.float64))
-            self._metrics["parity/logprob_gap_max"] = float(gaps.max())
+        if not self.config.supervised:
+            self._metrics |= self._passes.parity()
         return self._metrics
 
     def token_gaps(self) -> TokenGaps:
-        """Of all ranks, for the tokens that this step has scored so far."""
-        by_rank = all_gather_object(self._passes.token_gaps())
+        """For the tokens that this step has scored so far. The first rank gets all ranks'."""
+        by_rank = collected_by_first_rank(self._passes.token_gaps())
         return TokenGaps(*map(np.concatenate, zip(*by_rank, strict=True)))
 
     def optim_step(self) -> None:
@@ -154,11 +154,15 @@ class GRPOTrainModule(TrainModule):
 
     def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
         """Of the weights that training changes."""
-        weights = self.policy.state_dict().items()
-        state = {"model": {n: w for n, w in weights if is_adapter(n) or not self.config.lora}}
+        state: dict[str, Any] = {"model": self.policy.state_dict()}
+        if self.config.lora:
+            adapters = {name: w for name, w in state["model"].items() if is_adapter(name)}
+            state = {"model": adapters, "base": self.policy.base_fingerprint.clone()}
         return state if optim is False else state | {"optim": self.optimizer.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.config.lora:
+            require_same_base(self.config.model, state_dict["base"], self.policy.base_fingerprint)
         self.policy.load_state_dict(state_dict["model"], strict=not self.config.lora)
         for name, state in self.optimizer.state().items() if "optim" in state_dict else ():
             for key, tensor in state.items():

@@ -80,10 +80,24 @@ class Passes:
             np.stack([ids[p.targets] for ids in (p.response_masks, p.fork_numbers, p.position_ids)])
             for p in packs
         ]
-        gaps = torch.cat([torch.zeros(0, device=self._device), *self._gaps.values()])
         return TokenGaps(
-            gaps.cpu().numpy(), *np.hstack([np.zeros((3, 0), int), *places], dtype="i4")
+            self._gaps_so_far(), *np.hstack([np.zeros((3, 0), int), *places], dtype="i4")
         )
+
+    def parity(self) -> dict[str, float]:
+        """Over all ranks' packs so far."""
+        gaps = np.abs(self._gaps_so_far())
+        own = (gaps.sum(dtype=np.float64), len(gaps), gaps.max(initial=0))
+        sums, counts, worst = np.array(all_gather_object(own)).T
+        if not counts.any():
+            return {}
+        return {
+            "parity/logprob_gap_mean": float(sums.sum() / counts.sum()),
+            "parity/logprob_gap_max": float(worst.max()),
+        }
+
+    def _gaps_so_far(self) -> np.ndarray:
+        return torch.cat([torch.zeros(0, device=self._device), *self._gaps.values()]).cpu().numpy()
 
     def _run_pack(
         self, number: int, minibatch: Minibatch, weights: np.ndarray, whole_episodes: Tensor | None

@@ -5,7 +5,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from olmo_core.distributed.checkpoint import load_state_dict
+from torch.utils._pytree import tree_map
 
 from open_rl.config import Config
 from open_rl.episode import Group
@@ -53,18 +55,24 @@ def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dic
     model = ModelSource.open(original.model)
     module = _module(original, model, groups)
     if start:
-        load_state_dict(checkpoints[start] / "model_and_optim", state := module.state_dict())
-        module.load_state_dict(state)
+        _load(checkpoints[start], module)
     for earlier in range(start + 1, step):
         print(f"Repeating step {earlier}, to reach the weights of step {step}", file=sys.stderr)
         _take_step(module, _groups(files[earlier]), earlier, rate(original, earlier))
     if changed != original:
-        state = module.state_dict()
+        state = tree_map(torch.Tensor.cpu, module.state_dict())
         del module
         gc.collect()
+        torch.cuda.empty_cache()
         module = _module(changed, model, groups)
         module.load_state_dict(state)
+        del state
     return _take_step(module, groups, step, rate(changed, step))
+
+
+def _load(checkpoint: Path, module: GRPOTrainModule) -> None:
+    load_state_dict(checkpoint / "model_and_optim", state := module.state_dict())
+    module.load_state_dict(state)
 
 
 def _groups(file: Path) -> list[Group]:

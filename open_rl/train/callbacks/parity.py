@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from olmo_core.train.callbacks import Callback
 
+from open_rl.cluster.ranks import on_first_rank
 from open_rl.errors import ParityError
 
 # Rounding gives gaps near 1e-5 in float32, so there the worst token decides. In bfloat16 one
@@ -21,17 +22,17 @@ class ParityCallback(Callback):
     _checked: bool = False
 
     def pre_optim_step(self) -> None:
-        module: Any = self.trainer.train_module
-        if self._checked:
-            return
-        gaps, _, _, positions = module.token_gaps()
-        self._checked = bool(len(gaps))
         if not self._checked:
-            return
+            module: Any = self.trainer.train_module
+            gaps, _, _, positions = module.token_gaps()
+            self._checked = on_first_rank(lambda: self._check(module, gaps, positions))
+
+    def _check(self, module: Any, gaps: np.ndarray, positions: np.ndarray) -> bool:
+        """Returns whether there was anything to check."""
         limit, quantile = _LIMITS[module.sizing.precision]
         # Dividing logits by a low temperature magnifies their rounding.
         limit = self.max_gap or limit / min(1.0, module.config.rollout.temperature)
-        if not np.quantile(np.abs(gaps), quantile) <= limit:
+        if len(gaps) and not np.quantile(np.abs(gaps), quantile) <= limit:
             raise ParityError(
                 f"the trainer and the sampler disagree about the same weights at step {self.step}: "
                 f"{np.mean(~(np.abs(gaps) <= limit)):.1%} of {len(gaps):,} logprobs differ by more "
@@ -39,6 +40,7 @@ class ParityCallback(Callback):
                 f"{diagnose(gaps, positions, limit)} No update was made. "
                 "If the gap is expected, raise trainer.max_logprob_gap."
             )
+        return bool(len(gaps))
 
 
 def diagnose(gaps: np.ndarray, positions: np.ndarray, limit: float) -> str:
