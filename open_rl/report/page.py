@@ -69,7 +69,8 @@ def _config(run: RunDir) -> dict[str, str]:
         text = run.config.read_text("utf-8", "replace")
     except OSError as error:
         raise RunDirError(f"{run.config}: {error.strerror}") from None
-    return dict(_leaves(parse_yaml(text, str(run.config))))
+    leaves = _leaves(parse_yaml(text, str(run.config)))
+    return {key: value for key, value in leaves if key != "run_dir"}  # The run's name says that.
 
 
 def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
