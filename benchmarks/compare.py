@@ -16,7 +16,7 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.peer_run import peer_settings, run_peer, vllm_settings
-from benchmarks.report import print_report
+from benchmarks.result import print_result
 from benchmarks.slow_tool import ids_between_turns
 from benchmarks.stand_in import SHAPES, build_stand_in
 from benchmarks.watch import watch
@@ -155,7 +155,7 @@ def main() -> None:
         result["ratio"] = result["ours"] / result["peer"]
     model = named or f"{args.shape} stand-in"
     result |= {"workload": args.workload, "miniature": miniature, "model": model}
-    print_report(result | {"load": asdict(load), "sides": sides}, gpu)
+    print_result(result | {"load": asdict(load), "sides": sides}, gpu)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.learning_plot import Arms, plot
 from benchmarks.peer_run import peer_settings, run_peer, vllm_settings
-from benchmarks.report import print_report
+from benchmarks.result import print_result
 from benchmarks.watch import read_steps, watch
 from open_rl import load_config, make_plan
 from open_rl.config import Config
@@ -109,7 +109,7 @@ def main() -> None:
         found.setdefault(run["arm"], []).append(run)
     plot(found, args.plot or args.out / "learning.png")
     summary = {arm: _summarise(runs, args.target) for arm, runs in found.items() if runs}
-    print_report({"target": args.target, "arms": summary}, torch.cuda.is_available())
+    print_result({"target": args.target, "arms": summary}, torch.cuda.is_available())
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.report import print_report
+from benchmarks.result import print_result
 from benchmarks.trainer import plan_for, time_step
 from benchmarks.workloads import WORKLOADS
 from open_rl import GRPOTrainModule
@@ -51,4 +51,4 @@ if __name__ == "__main__":
         overrides = variant.replace("MODEL", args.model).split()
         results[variant] = result = measure(args.model, overrides, args.workload, args.steps)
         result["ratio"] = result["seconds"] / results[VARIANTS[0]]["seconds"]
-    print_report(results, gpu)
+    print_result(results, gpu)

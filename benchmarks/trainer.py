@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch._dynamo.utils import counters
 
-from benchmarks.report import print_report
+from benchmarks.result import print_result
 from benchmarks.stand_in import SHAPES, build_stand_in
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload
 from open_rl import GRPOTrainModule, ModelSource, PackedBatch, load_config, rank_batches
@@ -111,7 +111,7 @@ def main() -> None:
         order = f"self_{'device' if gpu else 'cpu'}_time_total"
         print(profile.key_averages().table(sort_by=order, row_limit=20), file=sys.stderr)
     about = {"workload": args.workload, "shape": args.shape, "miniature": not gpu}
-    print_report(result | about | {"sizing": asdict(sizing)}, gpu)
+    print_result(result | about | {"sizing": asdict(sizing)}, gpu)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from open_rl.data.rows import reference_answers
 from open_rl.episode import Episode, Group, Score, Task
 from open_rl.errors import RunDirError
-from open_rl.run_dir import write_whole
+from open_rl.excerpt import excerpt
+from open_rl.staging import write_whole
 
 _GAPS = ".gaps.npy"
+_ANSWER_CHARACTERS = (
+    1000  # It is for people to read, and a row of code can hold megabytes of tests.
+)
 _NAME = re.compile(rf"step_(\d+)(\.jsonl|{re.escape(_GAPS)})")
 
 
@@ -45,7 +50,7 @@ def saved_evaluations(folder: Path) -> dict[str, dict[int, Path]]:
 
 
 def load_groups(file: Path) -> dict[int, Group]:
-    """The inverse of `save_groups`. A task comes without its columns."""
+    """The inverse of `save_groups`. Of a task's columns, only the answer comes back."""
     groups: dict[int, Group] = {}
     try:
         with file.open("rb") as lines:
@@ -56,6 +61,8 @@ def load_groups(file: Path) -> dict[int, Group]:
                     raise RunDirError(f"{file}, line {number}: damaged ({error!r})") from None
     except OSError as error:
         raise RunDirError(f"{file}: {error.strerror}") from None
+    if not groups:
+        raise RunDirError(f"{file}: it is empty")
     return groups
 
 
@@ -84,8 +91,8 @@ def load_gaps(file: Path, groups: Mapping[int, Group]) -> dict[tuple[int, int], 
         gaps = np.load(file.with_suffix(_GAPS))
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, EOFError) as error:
-        raise RunDirError(f"{file.with_suffix(_GAPS)}: damaged ({error})") from None
+    except (OSError, ValueError, EOFError):
+        raise RunDirError(f"{file.with_suffix(_GAPS)}: unreadable or damaged") from None
     if len(gaps) != sum(counts.values()):
         raise RunDirError(f"{file.with_suffix(_GAPS)} does not fit {file.name}")
     return dict(zip(counts, np.split(gaps, np.cumsum(list(counts.values()))), strict=False))
@@ -116,6 +123,8 @@ def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
         if not (sample and np.array_equal(episode.prompt_ids, first)):  # An env may vary it.
             record["prompt"] = episode.prompt or group.task.prompt
             record["prompt_ids"] = episode.prompt_ids.tolist()
+        if not sample and (answers := reference_answers(group.task.columns)):
+            record["answer"] = excerpt(" or ".join(answers), _ANSWER_CHARACTERS)
         if episode.interactive:
             forks = [{"prompt_ids": f.prompt_ids.tolist(), **_tokens(f)} for f in episode.forks]
             record |= {"messages": episode.messages, "limit": episode.limit, "forks": forks}
@@ -135,9 +144,8 @@ def _tokens(sequence: Episode) -> dict[str, Any]:
 
 def _add_record(groups: dict[int, Group], record: dict[str, Any]) -> None:
     if record["group"] not in groups:
-        task = Task(
-            record["origin"], record["prompt"], {}, np.array(record["prompt_ids"], np.int32)
-        )
+        columns, ids = {"answer": record.get("answer")}, np.array(record["prompt_ids"], np.int32)
+        task = Task(record["origin"], record["prompt"], columns, ids)
         task.dataset = record.get("dataset", "")
         groups[record["group"]] = Group(task, [])
     group, messages = groups[record["group"]], record.get("messages", [])

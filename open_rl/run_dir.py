@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from open_rl.config import Config
 from open_rl.config.file import dump_config, load_config
 from open_rl.errors import RunDirError, listing, writing
+from open_rl.staging import write_whole
 
 FORMAT_VERSION = 1
 
@@ -51,8 +52,13 @@ class RunDir:
     def require_known_format(self) -> None:
         try:
             version = json.loads(self.format.read_bytes())["version"]
-        except (OSError, ValueError, KeyError):
-            raise RunDirError(f"{self.path} is not a run folder: it has no format.json") from None
+        except (FileNotFoundError, NotADirectoryError):
+            raise RunDirError(
+                f"{self.path} is not a run folder: it has no format.json. Give the `run_dir` of a "
+                "run that has started"
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise RunDirError(f"{self.format}: unreadable or damaged ({error!r})") from None
         if version != FORMAT_VERSION:
             raise RunDirError(f"{self.path} has format {version}, from a newer open-rl; upgrade")
 
@@ -139,17 +145,6 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
-    """A reader, or a run that resumes after a crash, sees the old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.unlink(missing_ok=True)
-        partial.touch(mode)
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Folders that appear only when they are whole."""
+"""Files and folders that appear only when they are whole."""
 
 import glob
 import os
@@ -19,6 +19,18 @@ def sync(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    """A reader, or a run that resumes after a crash, sees the old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+        partial.touch(mode)
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        sync(partial)
+        partial.replace(path)
 
 
 def remove_litter(parent: Path, pattern: str) -> None:

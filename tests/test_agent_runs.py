@@ -49,6 +49,7 @@ def test_later_turns_and_forks_agree_with_trainer_and_transformers(backend, tiny
             fields = map(one.get, ("prompt_ids", "reply_ids", "logprobs", "tool_mask"))
             assert reference.gap(model, Episode(*fields), 2) < 1e-3
     assert tiny.undocumented(metrics[0]) == []
+    assert {"episode/turns", "episode/tool_calls", "episode/tool_errors"} < metrics[-1].keys()
 
 
 @pytest.mark.soak

@@ -33,8 +33,8 @@ def episode(text, reward=1.0, *, prompt="ask", status="trained", **fields):
     return Episode(ids(prompt), ids(text), np.full(len(ids(text)), -0.5), **fields)
 
 
-def group(*episodes, dataset="sums", origin="train.jsonl, row 1"):
-    return Group(Task(origin, "", {}, episodes[0].prompt_ids, dataset=dataset), list(episodes))
+def group(*episodes, dataset="sums", origin="train.jsonl, row 1", **columns):
+    return Group(Task(origin, "", columns, episodes[0].prompt_ids, dataset=dataset), list(episodes))
 
 
 def new_run(folder, metrics=(), **settings):
@@ -276,7 +276,7 @@ def test_all_text_stays_text(tmp_path, page, show):
     score = Score(1.0, {text: 1.0}, error=text, extra={"note": [text, np.nan]})
     reply = episode(text[:-1], prompt=text[:-1], score=score)
     reply.messages = [{"role": text, "content": text}]
-    save_groups(run.rollouts, 1, {0: group(reply, dataset=text, origin=text)})
+    save_groups(run.rollouts, 1, {0: group(reply, dataset=text, origin=text, answer=text)})
     report(run.path, new_run(tmp_path / "other").path)
     show(run)
     page.get_by_text("Everything else").click()
@@ -286,7 +286,7 @@ def test_all_text_stays_text(tmp_path, page, show):
     expect(page.locator("#count")).to_have_text("1 of 1 rollouts")
     for place in ("h1", "h3", ".error", ".parts", ".legend", ".config", ".list", ".divider"):
         expect(page.locator(place).first).to_contain_text(shown)
-    for place in (".prompt", "article .text"):
+    for place in (".prompt", ".answer", "article .text"):
         expect(page.locator(place)).to_contain_text(f"{MARKUP}\\u202e")
     assert page.title().startswith("<!--<script>\\u202e")
     assert "\u202e" not in page.text_content("body")
@@ -406,7 +406,7 @@ def test_a_trained_run_is_reported_without_torch(tiny_model, tmp_path, page, sho
     saved = tiny.read_jsonl(step_file(run.rollouts, 2))[:8]
     show(run, f"open=2.{saved[0]['group']}.0")
     expect(page.locator("summary", has_text="?")).to_have_count(4)
-    expect(page.get_by_text("no gaps were saved")).to_have_count(0)
+    expect(page.get_by_text("no gaps")).to_have_count(0)
     tokenizer = Tokenizer.from_file(str(tiny_model() / "tokenizer.json"))
     replies = [tokenizer.decode(sample["reply_ids"], False) for sample in saved]
     assert page.locator("article .text").all_text_contents() == replies

@@ -89,8 +89,9 @@ def test_the_workspace_and_the_manual_name_what_a_run_logs(run):
     others = {"data/epochs", "eval/<set>/loss", "actor/restarts"}
     assert {name for name in unlogged if not name.startswith("episode/")} == others
     absent = [p for p in workspace_patterns() if not any(re.fullmatch(p, name) for name in names)]
-    # tests/test_sft.py sees that one logged.
-    assert len(absent) == 1 and re.fullmatch(absent[0], "eval/test/loss")
+    # test_sft.py and test_agent_runs.py see these logged.
+    elsewhere = ["eval/test/loss", "episode/turns", "episode/tool_calls", "episode/tool_errors"]
+    assert len(absent) == 4 and all(map(re.fullmatch, absent, elsewhere))
 
 
 def test_each_trained_token_has_its_gap_saved(run):
@@ -129,6 +130,19 @@ def test_reward_metrics_come_again_from_the_rollouts(run, capsys):
     for line, logged in zip(lines, tiny.read_jsonl(run.metrics), strict=True):
         assert {name for name in logged if name.startswith(ours)} <= line.keys()
         assert line == pytest.approx({name: logged[name] for name in line}, rel=1e-6)
+
+
+def test_rollouts_without_the_later_fields_still_open(run, tmp_path, capsys):
+    copy = RunDir(shutil.copytree(run.path, tmp_path / "copy"))
+    file = saved_steps(copy.rollouts)[1]
+    file.with_suffix(".gaps.npy").unlink()
+    later = ("wrong", "logged", "answer", "turns")
+    tiny.write_jsonl(file, [{k: r[k] for k in r if k not in later} for r in tiny.read_jsonl(file)])
+    old, new = (json.loads(command(capsys, "metrics", r.path).splitlines()[1]) for r in (copy, run))
+    assert new.keys() - old.keys() == {"reward/wrong", "logged/calls"} and old.items() < new.items()
+    assert "left out" not in command(capsys, "report", copy.path)
+    file.write_text("")
+    assert "it is empty" in command(capsys, "metrics", copy.path, status=1)
 
 
 @pytest.mark.parametrize("step", [2, 6])

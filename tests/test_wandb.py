@@ -371,7 +371,7 @@ def test_text_stays_text(offline_run):
     rows = written_tables(offline_run)["train", 2]["rows"]
     markup, surrogate, long, *formulas = (row["reply"] for row in rows)
     assert (markup, surrogate, formulas) == (MARKUP, r"a\ud800", [f"'{f}" for f in FORMULAS])
-    assert long == f"<{'x' * 3999}\n[... 42,002 characters cut ...]\n{'x' * 3999}>"
+    assert long == f"<{'x' * 3999}\n[42,002 characters cut]\n{'x' * 3999}>"
 
 
 def test_a_table_is_bounded_and_holds_whole_groups(offline_run):

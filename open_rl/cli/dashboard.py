@@ -25,6 +25,8 @@ def _dashboard(args: argparse.Namespace) -> None:
     from open_rl.config import WandbConfig
     from open_rl.config.file import load_config
 
+    if args.file and "=" in args.file and not Path(args.file).exists():
+        raise ConfigError(f"{args.file}: dashboard takes no key=value; use --project and --entity")
     config = (load_config(args.file).wandb if args.file else None) or WandbConfig()
     entity, project = args.entity or config.entity, args.project or config.project
     if args.dry_run:

@@ -56,9 +56,9 @@ def _mask(args: argparse.Namespace) -> None:
 
 def _score(args: argparse.Namespace) -> None:
     """score rows that carry a `completion`"""
+    from open_rl.cli.score_file import score_file
     from open_rl.config import RewardConfig
     from open_rl.config.file import parse_yaml, validate
-    from open_rl.rewards.completions import score_file
 
     given = [parse_yaml(r, "--reward") if r.startswith("{") else r for r in args.reward or ["auto"]]
     rewards = [validate(RewardConfig, reward, "--reward") for reward in given]

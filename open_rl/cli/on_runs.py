@@ -110,15 +110,14 @@ def _replay(args: argparse.Namespace) -> None:
     for change in differences(original.model_dump(), changed.model_dump()):
         print(change, file=sys.stderr)
 
-    from open_rl.report.curves import read_curves
+    from open_rl.metrics_log import read_metrics
     from open_rl.train.replay import replay
 
     replayed = replay(run_dir, args.step, original, changed)
     if args.json:
         print(json.dumps({"step": args.step} | dict(sorted(replayed.items()))))
         return
-    curves, _ = read_curves(run_dir.metrics)
-    logged = {name: dict(zip(*curve, strict=True)).get(args.step) for name, curve in curves.items()}
+    logged = read_metrics(run_dir.metrics)[0].get(args.step, {})
     print(f"{f'step {args.step}':32}{'logged':>14}{'replayed':>14}")
     for name, value in sorted(replayed.items()):
         if name.startswith(("loss/", "optim/", "parity/", "samples/", "tokens/")):

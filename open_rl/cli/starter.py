@@ -18,8 +18,8 @@ def _init(args: argparse.Namespace) -> None:
     """write a starter config, and data to train it on"""
     from open_rl.starter import CONFIG, write_starter
 
-    files = write_starter(args.folder)
-    config = shlex.quote(str(args.folder / CONFIG))
+    files = write_starter(folder := args.folder.expanduser())
+    config = shlex.quote(str(folder / CONFIG))
     say(f"Wrote {', '.join(map(str, files))}. Next:")
     say(f"  open-rl check {config}    # reads the data, and shows the first prompt")
     say(f"  open-rl train {config}    # takes minutes on a CPU")

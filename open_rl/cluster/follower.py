@@ -15,7 +15,8 @@ from open_rl.cluster.link import LINK_ERRORS, open_link
 from open_rl.cluster.nodes import Job, card_of
 from open_rl.errors import ClusterError, StorageError
 from open_rl.processes import Child, private_folder
-from open_rl.run_dir import exclusive, write_whole
+from open_rl.run_dir import exclusive
+from open_rl.staging import write_whole
 from open_rl.terminal import say
 
 

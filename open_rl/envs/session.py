@@ -17,6 +17,7 @@ from open_rl.envs.env import Env, Feedback, Observation, Tool
 from open_rl.envs.tools import bind, tool_schema
 from open_rl.episode import Message
 from open_rl.errors import EnvError, OpenRLError
+from open_rl.excerpt import excerpt
 
 Tools = Sequence[Callable[..., Any] | Tool]
 
@@ -116,13 +117,8 @@ class EnvSession(Session):
         except (Exception, SystemExit) as error:
             feedback, text = Feedback(), f"Error: {type(error).__name__}: {error}"
         self._ended |= bool(feedback.done)
-        return Feedback(self._shortened(text), feedback.reward)
-
-    def _shortened(self, text: str) -> str:
-        half = self._max_characters // 2
-        if (excess := len(text) - self._max_characters) > 0:  # An error is often at the end.
-            text = f"{text[:half]}\n[{excess:,} characters cut]\n{text[half + excess :]}"
-        return text.encode(errors="replace").decode()
+        text = excerpt(text, self._max_characters)
+        return Feedback(text.encode(errors="replace").decode(), feedback.reward)
 
 
 def by_name(tools: Tools) -> dict[str, Callable[..., Any] | Tool]:

@@ -1,12 +1,11 @@
 """Reads a run's metrics, and sorts them into charts."""
 
-import json
 import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from open_rl.errors import RunDirError
+from open_rl.metrics_log import read_metrics
 from open_rl.report.questions import QUESTIONS, pattern_of
 
 # Steps, and the value at each. None stands for a value that was not finite.
@@ -15,26 +14,12 @@ Curve = tuple[list[int], list[float | None]]
 
 def read_curves(file: Path) -> tuple[dict[str, Curve], list[str]]:
     """By metric, with a note if lines had to be left out."""
-    try:
-        # What follows the last newline is still being written.
-        *lines, _ = file.read_bytes().split(b"\n")
-    except FileNotFoundError:
-        lines = []
-    except OSError as error:
-        raise RunDirError(f"{file}: {error.strerror}") from None
-    records, damaged = {}, []
-    for number, line in enumerate(lines, 1):
-        try:
-            record = dict(json.loads(line, parse_constant=lambda _: None))
-            step = int(record.pop("step"))
-            records[step] = {k: v if v is None else float(f"{v:.6g}") for k, v in record.items()}
-        except (ValueError, KeyError, TypeError):
-            damaged.append(number)
+    steps, damaged = read_metrics(file)
     curves: dict[str, Curve] = defaultdict(lambda: ([], []))
-    for step, record in sorted(records.items()):
+    for step, record in steps.items():
         for name, value in record.items():
             curves[name][0].append(step)
-            curves[name][1].append(value)
+            curves[name][1].append(value and float(f"{value:.6g}"))
     if damaged:
         where = f"{len(damaged):,} in all, from line {damaged[0]}"
         return curves, [f"damaged lines of {file.name} are left out ({where})"]

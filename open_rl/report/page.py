@@ -13,7 +13,8 @@ from open_rl.errors import RunDirError, StorageError, writing
 from open_rl.report.blocks import as_json, encode_block
 from open_rl.report.curves import lay_out, read_curves
 from open_rl.report.rollouts import BUDGET, RunRollouts, fit_budget
-from open_rl.run_dir import RunDir, write_whole
+from open_rl.run_dir import RunDir
+from open_rl.staging import write_whole
 
 _BEGINNING = b'<!doctype html><html lang="en"><meta name="generator" content="open-rl report">'
 _SCRIPTS = ("elements.js", "state.js", "curves.js", "group.js", "browser.js", "main.js")
@@ -70,7 +71,8 @@ def _config(run: RunDir) -> dict[str, str]:
     except OSError as error:
         raise RunDirError(f"{run.config}: {error.strerror}") from None
     leaves = _leaves(parse_yaml(text, str(run.config)))
-    return {key: value for key, value in leaves if key != "run_dir"}  # The run's name says that.
+    # The run's name stands for its folder, and the page shows null as it does an absent key.
+    return {key: value for key, value in leaves if key != "run_dir" and value != "null"}
 
 
 def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -24,12 +24,13 @@ QUESTIONS = {
     "Is it learning?": _charts(
         ("Training reward", "reward/mean"),
         ("Held-out reward", "eval/*/reward"),
+        ("Held-out loss", "eval/*/loss"),
+        ("KL to the teacher", "loss/teacher_kl"),
         ("Each reward", "reward/*/mean"),
         ("Reward by dataset", "dataset/*/reward"),
         ("Groups", "groups/trained", "groups/dropped"),
         ("Reply length, tokens", "reply/length_mean", "reply/length_max"),
-        ("Held-out loss", "eval/*/loss"),
-        ("KL to the teacher", "loss/teacher_kl"),
+        ("Turns and tool calls", "episode/turns", "episode/tool_calls", "episode/tool_errors"),
         ("Retired prompts", "curriculum/retired"),
     ),
     "Is it stable?": _charts(

@@ -45,6 +45,7 @@ def step_block(groups: Mapping[int, Group], gaps: Gaps, pieces: Pieces) -> bytes
     for number, group in groups.items():
         described[number] = {
             "origin": group.task.origin,
+            "answer": group.task.columns.get("answer"),
             "prompt": tape.add(group.task.prompt_ids),
             "samples": [
                 _describe(episode, with_text=not pieces.tokenizer)

@@ -15,6 +15,7 @@ from typing import Any
 import wandb
 
 from open_rl.episode import Group, Message, Prompt
+from open_rl.excerpt import excerpt
 from open_rl.records import load_groups, saved_evaluations, step_file
 
 logger = logging.getLogger(__name__)
@@ -128,9 +129,6 @@ def _cell(value: Any, width: int) -> Any:
     if not isinstance(value, str):  # JSON has no NaN.
         return None if isinstance(value, float) and not math.isfinite(value) else value
     text = value.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogate.
-    if len(text) > width:
-        half = width // 2
-        start, end = text[:half], text[len(text) - half :]
-        text = f"{start}\n[... {len(text) - 2 * half:,} characters cut ...]\n{end}"
+    text = excerpt(text, width)
     # The website exports tables as CSV, and a spreadsheet would run such a cell.
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

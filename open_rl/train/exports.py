@@ -6,8 +6,8 @@ from typing import Self
 
 from open_rl.config import CheckpointConfig
 from open_rl.errors import ConfigError, RunDirError, StorageError, listing
-from open_rl.run_dir import RunDir, write_whole
-from open_rl.staging import remove_litter
+from open_rl.run_dir import RunDir
+from open_rl.staging import remove_litter, write_whole
 from open_rl.train import copies
 from open_rl.train.backlog import Backlog
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from open_rl.config import Config
 from open_rl.episode import Group
 from open_rl.errors import RunDirError
+from open_rl.metrics_log import read_metrics
 from open_rl.model import TILE
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import open_teacher
@@ -19,7 +20,6 @@ from open_rl.objective.advantages import select
 from open_rl.objective.trial import try_objective
 from open_rl.plan import Plan
 from open_rl.records import load_groups, saved_steps
-from open_rl.report.curves import read_curves
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.step_batches import step_batches
 from open_rl.run_dir import RunDir
@@ -46,7 +46,7 @@ def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dic
     original = original.model_copy(update={"trainer": changed.trainer})
 
     # A schedule would give other rates than these if the run has been extended since.
-    rates = dict(zip(*read_curves(run_dir.metrics)[0].get("optim/lr", ([], [])), strict=True))
+    rates = {n: line.get("optim/lr") for n, line in read_metrics(run_dir.metrics)[0].items()}
 
     def rate(config: Config, step: int) -> float:
         logged = rates.get(step) if config.optim.lr == original.optim.lr else None

@@ -85,10 +85,11 @@ function chart(runs, title, metrics, reach) {
   const y = (value) => BOTTOM - ((BOTTOM - TOP) * (value - low)) / (high - low);
   const path = (points) => "M" + points.map(([at, value]) => `${at} ${y(value).toFixed(1)}`).join("L");
 
+  const digits = Math.max(4, 2 + Math.ceil(Math.log10(Math.max(-low, high) / (high - low))));
   const axes = [
     ticks(low, high).map((tick) => [
       shape("path", { class: "grid", d: `M${LEFT} ${y(tick)}H${RIGHT}` }),
-      shape("text", { x: LEFT - 5, y: y(tick) + 3, "text-anchor": "end" }, format(tick, 4)),
+      shape("text", { x: LEFT - 5, y: y(tick) + 3, "text-anchor": "end" }, format(tick, digits)),
     ]),
     ticks(0, lastStep, 1).map((tick) =>
       shape("text", { x: x(tick), y: HEIGHT - 4, "text-anchor": "middle" }, format(tick, 4)),

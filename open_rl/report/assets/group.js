@@ -141,7 +141,7 @@ function groupView(block, chosen, shadeName) {
   const unmeasured = name === "gap" && rows.every((row) => row.gap === null);
   const key = [
     choice("shade", "Shade by", options, name, changeView),
-    unmeasured ? "no gaps were saved for this group" : [element("span.scale.trained", {}, scale), shade.meaning],
+    unmeasured ? "no gaps: only trained samples have them" : [element("span.scale.trained", {}, scale), shade.meaning],
     element("span.trained", {}, element("span.own", {}, "trained")),
     element("span.own", {}, "sampled, not trained"),
     element("span.context", {}, "prompt or tool result"),
@@ -151,6 +151,7 @@ function groupView(block, chosen, shadeName) {
   return [
     element("h3", {}, `Step ${chosen.step}, group ${chosen.group} `, origin),
     prompt,
+    ...(group.answer ? [element("div.text.answer", {}, `Reference answer: ${group.answer}`)] : []),
     element("div.key", {}, key),
     element("div.samples", {}, rows.map((row) => sampleCard(block, group, row, shade, row === chosen))),
   ];
