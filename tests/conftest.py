@@ -9,6 +9,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    VLLM_LOGGING_LEVEL="INFO",  # Tests read its log, and importing TRL would quieten it.
     OMP_WAIT_POLICY="PASSIVE",
     PYTHONPATH=os.pathsep.join(
         filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])

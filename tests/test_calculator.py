@@ -1,4 +1,5 @@
 import math
+import sys
 
 import pytest
 from hypothesis import given
@@ -61,7 +62,6 @@ def test_whole_numbers_stay_exact(a, b, c):
         ("round(1/3, 10^9)", "too large"),
         ("round(0, -10^9)", "too large"),
         ("(" * 400 + "1" + ")" * 400, "nested"),
-        ("-" * 999 + "1", "nested"),
         ("1+" * 600 + "1", "at most"),
         ("1/0", "zero"),
         ("(-8)^0.5", "real"),
@@ -85,6 +85,16 @@ def test_whole_numbers_stay_exact(a, b, c):
 def test_refusals_say_what_to_change(expression, message):
     with pytest.raises(ValueError, match=message):
         calculator(expression)
+
+
+def test_a_chain_deeper_than_the_stack_is_refused():
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)  # As in a worker. Compiling with torch raises it here.
+    try:
+        with pytest.raises(ValueError, match="nested"):
+            calculator("-" * 999 + "1")
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 NUMBERS = st.sampled_from(["0", "1", "-3", "0.5", "pi", "999", "10^300", "1e-300"])

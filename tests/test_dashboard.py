@@ -38,9 +38,10 @@ class Server:
         personal = {"name": "nw-nwuserme-w", "displayName": "open-rl"}
         self.projects = {("me", "open-rl"): [personal], ("team", "sums"): [], ("me", "sums"): []}
         self.saved, self.clients = [], []
+        self._others = set(psutil.Process().children(recursive=True))
 
     def __call__(self, method, path, body):
-        self.clients += psutil.Process().children(recursive=True)
+        self.clients += set(psutil.Process().children(recursive=True)) - self._others
         self.awake.wait()
         request = json.loads(body)
         operation, given = re.search(r"\w+ (\w+)", request["query"])[1], request.get("variables")

@@ -367,7 +367,7 @@ def test_beaker_gets_the_printed_spec(launch, mock_beaker, monkeypatch):
 def test_a_missing_extra_is_named(launch, monkeypatch):
     # Without beaker-py, the import finds the checkout's folder of that name.
     monkeypatch.setitem(sys.modules, "beaker", ModuleType("beaker"))
-    assert '".[beaker]"' in launch("beaker", *ON_BEAKER, "--dry-run", status=1)
+    assert 'pip install "beaker-py' in launch("beaker", *ON_BEAKER, "--dry-run", status=1)
 
 
 def test_overrides_may_follow_the_flag(no_slurm):

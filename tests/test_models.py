@@ -105,6 +105,7 @@ def test_flex_tiles_agree_with_evaluating_the_mask(seed, window):
 def test_compiled_flex_blocks_match_sdpa_and_compile_once(tiny_model):
     """Forward only: FlexAttention has no backward pass on a CPU."""
     plain, compiled = load_policy(tiny_model("olmo3")), load_policy(tiny_model("olmo3"))
+    torch.compiler.reset()  # What earlier tests compiled need not be on disk.
     compiled.apply_compile()
     first, *rest = pack_sequences(long_episodes(0), 896, pad=True)
     compiled(first, 0.7)
