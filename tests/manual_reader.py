@@ -4,7 +4,6 @@ import argparse
 import ast
 import asyncio
 import json
-import multiprocessing
 import os
 import re
 import runpy
@@ -12,7 +11,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pyarrow.csv
@@ -22,6 +20,7 @@ import yaml
 from aiohttp import web
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
+import forks
 import scripted
 import tiny
 from manual import ROOT
@@ -51,11 +50,6 @@ FEW_SAMPLES = [
     "eval.max_tokens=4",
 ]
 ARGUMENTS = {"string": "a", "integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
-
-# A command gets a process of its own, since it sets signal handlers and the environment. Forking
-# it from a server saves the seconds of these imports each time.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["open_rl.train.run", "transformers.models.qwen3.modeling_qwen3"])
 
 
 def save_model(folder):
@@ -100,24 +94,9 @@ def servers():
 
 def forked(function, *args, **env):
     """Calls it in a new process, and gives what that printed. It must end with status 0."""
-    with tempfile.NamedTemporaryFile("r") as output:
-        process = _FORKS.Process(target=_call, args=(output.name, os.environ | env, function, args))
-        process.start()
-        try:
-            process.join()
-        finally:
-            process.kill()
-        printed = output.read()
-    assert process.exitcode == 0, f"{args}:\n{printed}"
-    return printed
-
-
-def _call(output, env, function, args):
-    os.environ.clear()
-    os.environ.update(env)
-    for stream in (1, 2):
-        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
-    sys.exit(function(*args))
+    result = forks.run(function, *args, **env)
+    assert result.returncode == 0, f"{args}:\n{result.stdout}{result.stderr}"
+    return result.stdout + result.stderr
 
 
 def _run_script(*argv):

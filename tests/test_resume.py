@@ -64,9 +64,10 @@ def test_a_killed_synchronous_run_ends_with_the_same_bits(unsteady, tmp_path):
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.soak)])
-def test_kills_at_random_moments_lose_and_repeat_no_prompt(kills, unsteady, tmp_path):
-    """Every other one falls in a save. The long form also changes the number of ranks."""
+@pytest.mark.soak
+@pytest.mark.timeout(1200)
+def test_kills_at_random_moments_lose_and_repeat_no_prompt(unsteady, tmp_path, kills=20):
+    """Every other one falls in a save, and some change the number of ranks."""
     config = unsteady(
         steps=2000, checkpoint={"every": 2, "keep": 2}, data={"eval": None}, optim={"lr": 1e-5}
     )
@@ -88,7 +89,7 @@ def test_kills_at_random_moments_lose_and_repeat_no_prompt(kills, unsteady, tmp_
             assert all(load_keys(checkpoint / "model_and_optim", ["model", "optim"]))
             state = torch.load(checkpoint / "train/rank0.pt", weights_only=False)
             assert state["data_loader"]["pending"] and state["global_step"] in steps
-    assert torn >= kills // 4 + (kills < 4)
+    assert torn >= kills // 4
     tiny.open_rl("train", config, f"steps={step + 8}")
     metrics = tiny.read_jsonl(run / "metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, step + 9))

@@ -43,14 +43,13 @@ def rollouts(run, step, folder=""):
 def finished(tiny_model, tmp_path_factory, on_the_cpu):
     folder = tmp_path_factory.mktemp("finished")
     config = tiny.write_run(folder, tiny_model("olmo3"), **SYNCHRONOUS, wandb={"mode": "offline"})
-    return config, folder / "run", tiny.open_rl("train", config)
+    return config, folder / "run", tiny.open_rl("train", config, launcher=tiny.OPEN_RL)
 
 
 def test_the_quickstart_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(DOCS.parent)
-    tiny.open_rl(
-        "train", "configs/quickstart.yaml", "steps=5", "data.eval.limit=40", f"run_dir={tmp_path}"
-    )
+    shorter = ["steps=2", "rollout.max_staleness=0", "rollout.refill=1", "data.eval.limit=40"]
+    tiny.open_rl("train", "configs/quickstart.yaml", *shorter, f"run_dir={tmp_path}")
     before, *_, after = tiny.read_jsonl(tmp_path / "metrics.jsonl")
     assert after["eval/test/reward"] >= before["eval/test/reward"] + 0.25
 

@@ -12,6 +12,7 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import forks
 from open_rl import Config
 from open_rl.envs.play import Playground
 from open_rl.envs.turns import Limits
@@ -188,8 +189,11 @@ def write_run(folder, model, **sections):
 OPEN_RL = [sys.executable, "-m", "open_rl"]
 
 
-def open_rl(*args, status=0, launcher=OPEN_RL):
-    result = subprocess.run([*launcher, *map(str, args)], capture_output=True, text=True)
+def open_rl(*args, status=0, launcher=None):
+    if launcher:
+        result = subprocess.run([*launcher, *map(str, args)], capture_output=True, text=True)
+    else:
+        result = forks.open_rl(*args)
     assert result.returncode == status, result.stdout + result.stderr
     return result
 
