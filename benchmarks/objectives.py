@@ -34,9 +34,9 @@ def measure(model: str, overrides: list[str], workload: str, steps: int) -> dict
         plan = plan_for(load, model, Path(scratch), overrides)
     module = GRPOTrainModule(plan.config, plan.model, size_trainer(plan))
     module.on_attach()
-    _, *timed = (time_step(module, load, rng)[-2:].sum() for _ in range(steps + 1))
+    timed = [time_step(module, load, rng)[-2:].sum() for _ in range(steps)]
     state = state_bytes(plan, module.sizing.precision) / GIB
-    return {"seconds": float(np.mean(timed)), "estimated_state_gib": state}
+    return {"seconds": float(min(timed)), "estimated_state_gib": state}
 
 
 if __name__ == "__main__":
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workload", choices=WORKLOADS, default="reasoning" if gpu else "cpu")
-    parser.add_argument("--steps", type=int, default=3, help="to time, after one more")
+    parser.add_argument("--steps", type=int, default=4, help="of which the fastest counts")
     args, results = parser.parse_args(), {}
     for variant in VARIANTS:
         torch.compiler.reset()
