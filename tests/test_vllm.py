@@ -66,6 +66,17 @@ def test_a_real_model_keeps_parity_through_weight_updates(tmp_path):
     assert len(tiny.read_jsonl(tmp_path / "run/rollouts/step_000004.jsonl")[0]["prompt_ids"]) > 32
 
 
+@pytest.mark.soak
+def test_updates_of_adapters_reach_vllm(tiny_model, tmp_path):
+    settings = {"lora": {"rank": 4}, "objective": {"kl_coef": 0.01}, "optim": {"lr": 5e-3}}
+    config = tiny.write_run(
+        tmp_path, tiny_model("qwen2"), **EXACT, **settings, rollout={"max_staleness": 0}
+    )
+    tiny.open_rl("train", config)
+    _, *steps = tiny.read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    assert max(step["parity/logprob_gap_max"] for step in steps) < 1e-3 < steps[-1]["loss/kl"]
+
+
 async def check_updates(pool, plan, device, folder):
     """Each parameter in turn, then an update between two turns, then among replies in flight."""
     model, prompt = reference.load(plan.model.folder), plan.train[0].prompt_ids
