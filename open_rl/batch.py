@@ -70,12 +70,13 @@ def deal_packs(
         packs += sorted(part, key=cost_of, reverse=True) + [filler] * (-len(part) % ranks)
         split = bool(places > np.count_nonzero(counts))
         minibatches.append(Minibatch(range(start, len(packs) // ranks), counts, split))
+    totals = np.sum([minibatch.token_counts for minibatch in minibatches], axis=0)
     return [
         RankBatch(
             packs=packs[rank::ranks],
             minibatches=minibatches,
             advantages=np.array(advantages),
-            token_counts=np.sum([minibatch.token_counts for minibatch in minibatches], axis=0),
+            token_counts=totals,
         )
         for rank in range(ranks)
     ]

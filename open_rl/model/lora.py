@@ -20,7 +20,7 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def peft_config(config: LoraConfig, **settings: Any) -> Any:
+def _peft_config(config: LoraConfig, **settings: Any) -> Any:
     import peft  # It takes seconds, and most runs do without.
 
     settings = {"target_modules": config.targets} | settings
@@ -29,7 +29,9 @@ def peft_config(config: LoraConfig, **settings: Any) -> Any:
 
 def save_adapter_config(config: LoraConfig, base: str, folder: Path) -> None:
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
-    peft_config(config, task_type="CAUSAL_LM", base_model_name_or_path=base).save_pretrained(folder)
+    _peft_config(config, task_type="CAUSAL_LM", base_model_name_or_path=base).save_pretrained(
+        folder
+    )
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, targets: list[str]) -> None:
@@ -37,7 +39,7 @@ def add_adapters(model: nn.Module, config: LoraConfig, targets: list[str]) -> No
     import peft
 
     peft.inject_adapter_in_model(
-        peft_config(config, target_modules=targets), model, low_cpu_mem_usage=True
+        _peft_config(config, target_modules=targets), model, low_cpu_mem_usage=True
     )
     for layer in _layers(model):
         layer.lora_A.float()
@@ -99,4 +101,6 @@ def merged(weights: dict[str, Tensor], scale: float, dtype: torch.dtype) -> dict
 
 
 def _layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if "lora_A" in dict(module.named_children())]
+    from peft.tuners.lora import LoraLayer
+
+    return [module for module in model.modules() if isinstance(module, LoraLayer)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ class Tokens:
     # `log_ratios` summed over the whole episode, if the loss is `by_sequence`.
     episode_log_ratios: Tensor | None = None
 
-    @property
+    @cached_property
     def log_ratios(self) -> Tensor:
         """Two columns: of the policy to the old one, and of the old one to the sampler."""
         old = self.old_logprobs

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from open_rl.config import Config
 from open_rl.data.curriculum import Curriculum
@@ -34,7 +34,7 @@ class StepGroups:
     dropped: dict[int, Group]
     cursor: Cursor
 
-    @property
+    @cached_property
     def by_draw(self) -> dict[int, Group]:
         return dict(sorted((self.kept | self.dropped).items()))
 
@@ -76,7 +76,7 @@ class RolloutStream:
         kept = {draw: self._kept.pop(draw) for draw in self._oldest_kept()}
         for draw in kept:
             del self._begun_at[draw]
-        dropped, self._dropped = dict(sorted(self._dropped.items())), {}
+        dropped, self._dropped = self._dropped, {}
         # Only now, so that the cursor's streaks leave out the groups that a resume samples again.
         for draw, group in sorted((kept | dropped).items()):
             self.curriculum.note(self._order[draw], group)
