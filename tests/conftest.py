@@ -23,14 +23,30 @@ import sys
 from functools import cache
 
 import pytest
-import torch
 from filelock import FileLock
 from hypothesis import settings
 
-import tiny
+# Only `make test-cuda` runs these, in an environment with the CUDA builds.
+collect_ignore = ["cuda"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def selects_gpu_tests(config):
+    """Return whether `-m` selects only tests that are marked `gpu`."""
+    words = config.getoption("markexpr").split()
+    return words[:1] == ["gpu"] and "or" not in words
+
+
+def pytest_configure(config):
+    """Hide the GPUs from these tests and all that they start, unless they are the GPU's own.
+
+    CUDA reads the variable only once in a process, so the choice cannot be made test by test. For
+    the same reason, this file does not import torch until the choice has been made.
+    """
+    if not selects_gpu_tests(config):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(items):
@@ -40,13 +56,16 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a GPU, and `-m gpu` to see it")
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Gives the folder of a small random model of the named kind."""
+    import tiny
 
     @cache
     def build(kind="llama"):
@@ -82,6 +101,4 @@ def real_tokenizers(request):
 
 @pytest.fixture(scope="module")
 def on_the_cpu():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        yield
+    """Every test that is not marked `gpu` is on the CPU, whether or not it asks for this."""
