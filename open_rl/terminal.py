@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from rich.console import Console
 
@@ -18,10 +17,9 @@ console = Console(
 
 _ROWS_PER_UPDATE = 2000
 _ROWS_PER_LINE = 100_000
-T = TypeVar("T")
 
 
-def with_progress(rows: Iterable[T], name: str, total: int | None) -> Iterator[T]:
+def with_progress[T](rows: Iterable[T], name: str, total: int | None) -> Iterator[T]:
     """Once the rows prove to be many: a bar on stderr or, where that is a file, a few lines."""
     from rich.progress import (
         BarColumn,

@@ -34,7 +34,6 @@ def run(*command, **options):
 
 
 def from_git(requirement, repository):
-    """Python 3.11's own pip refuses a URL with no host here."""
     return requirement.replace("$REPO", f"file://localhost{repository}")
 
 
@@ -128,7 +127,7 @@ def test_the_archives_hold_the_whole_package_and_nothing_stray(built, repository
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_trains_a_model(source, built, repository, tiny_model, tmp_path, on_the_cpu):
+def test_an_install_trains_a_model(source, built, repository, tiny_model, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     python, packages = home / "bin" / "python", next(home.glob("lib/*/site-packages"))

@@ -237,7 +237,7 @@ def test_limits_hold_for_an_ordinary_user():
             return as_user(interpreter, "-c", "import tomllib").returncode == 0
 
     if not (interpreter := next(filter(usable, [sys.executable, "/usr/bin/python3"]), None)):
-        pytest.skip("no Python 3.11 that another user can run")
+        pytest.skip("no recent Python that another user can run")
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         shutil.copytree(Path(open_rl.__file__).parent, Path(folder, "open_rl"))

@@ -33,10 +33,7 @@ def open_link(peer: socket.socket, key: str, *, answering: bool = False) -> Conn
         link = Connection(peer.dup().detach())
         steps = (deliver_challenge, answer_challenge)
         for step in steps if answering else reversed(steps):
-            try:
-                step(link, key.encode())
-            except AssertionError:  # How Python 3.11 refuses a greeting that is no challenge.
-                raise AuthenticationError("the peer is not a node") from None
+            step(link, key.encode())
         _limit_reads(peer, 0)
         return link
 

@@ -1,20 +1,18 @@
 """Work that the first rank does for all."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from open_rl.errors import OpenRLError
-
-T = TypeVar("T")
 
 
 def is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def on_first_rank(work: Callable[[], T]) -> T:
+def on_first_rank[T](work: Callable[[], T]) -> T:
     """Every rank gets the result of `work`, or raises its error, so that none is left waiting."""
     outcome: list[Any] = [None]
     if is_first_rank():
@@ -30,7 +28,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def collected_by_first_rank(own: T) -> list[T]:
+def collected_by_first_rank[T](own: T) -> list[T]:
     """The first rank gets every rank's, and each other only its own."""
     everyone = [own] * (dist.get_world_size() if dist.is_initialized() and is_first_rank() else 1)
     if dist.is_initialized():
@@ -38,7 +36,7 @@ def collected_by_first_rank(own: T) -> list[T]:
     return everyone
 
 
-def dealt_by_first_rank(shares: Callable[[], Sequence[T]]) -> T:
+def dealt_by_first_rank[T](shares: Callable[[], Sequence[T]]) -> T:
     """Each rank gets its own of `shares`, and none of the others'."""
     if not dist.is_initialized():
         return shares()[0]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -15,8 +15,6 @@ from open_rl.errors import ConfigError, listing, nearest
 MAX_CONFIG_BYTES = 256 * 1024
 MAX_NESTING = 16
 _SHORT_FORMS = {"reward": "name", "objective": "name", "env": "name", "teacher": "model"}
-
-S = TypeVar("S", bound=Section)
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -68,7 +66,7 @@ def parse_option(text: str) -> Any:
         return text
 
 
-def validate(section: type[S], settings: Any, origin: str) -> S:
+def validate[S: Section](section: type[S], settings: Any, origin: str) -> S:
     try:
         return section.model_validate(settings)
     except ValidationError as error:
