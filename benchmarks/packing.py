@@ -40,7 +40,8 @@ def useful_share(load: Workload) -> float:
     steps = [load.episodes(rng, VOCABULARY) for _ in range(50)]
     needed = len(steps) * load.prompts_per_step * load.prompt_tokens
     needed += sum(len(episode.reply_ids) for step in steps for episode in step)
-    return needed / sum(PACK_LENGTH * len(pack_sequences(step, PACK_LENGTH)) for step in steps)
+    packs = (pack for step in steps for pack in pack_sequences(step, PACK_LENGTH, pad=True))
+    return needed / sum(len(pack.input_ids) for pack in packs)
 
 
 if __name__ == "__main__":

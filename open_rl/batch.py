@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from open_rl.episode import Episode
-from open_rl.packing import PackedBatch, empty_pack, pack_sequences
+from open_rl.packing import PackedBatch, empty_pack, pack_sequences, padded
 
 # Attending to about six times the hidden size in keys costs as much as the rest of a layer.
 _KEYS_PER_TOKEN = 16384
@@ -52,7 +52,7 @@ def rank_batches(
         )
         for start, end in pairwise(ends)
     ]
-    return deal_packs(parts, advantages, ranks, empty_pack(pack_length if pad else 1))
+    return deal_packs(parts, advantages, ranks, empty_pack(padded(1, pack_length) if pad else 1))
 
 
 def deal_packs(

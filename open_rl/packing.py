@@ -11,6 +11,10 @@ import numpy as np
 
 from open_rl.episode import Episode, common_prefix
 
+# The side of FlexAttention's tiles, and the number of queries in one SDPA call.
+TILE = 128
+# Each pack casts or gathers the weights and adds up gradients, which costs as much as these tokens.
+PACK_COST_TOKENS = 1024
 # Only so many rows take more sequences, which keeps the time linear. The fullest closes first.
 _OPEN_ROWS = 16
 
@@ -73,22 +77,40 @@ def pack_sequences(
     multiple: int = 1,
     first_id: int = 1,
 ) -> list[PackedBatch]:
-    """Rows of at most `pack_length` tokens (exactly, with `pad`) that train each token once.
+    """Return rows of at most `pack_length` tokens that train each token once.
 
-    They are filled evenly up to a `multiple` in number, as far as there are sequences to spread.
+    With `pad`, each row is padded to whole tiles, as compiled blocks need. The rows are filled
+    evenly up to a `multiple` in number, as far as there are sequences to spread.
     """
     sequences = sorted(_trained_sequences(episodes, first_id), key=attrgetter("key"))
     if (longest := max((len(s.tokens) for s in sequences), default=0)) > pack_length:
         raise ValueError(f"an episode of {longest} tokens exceeds packs of {pack_length}")
     commons = [0, *(common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences))]
-    assign = partial(_assign, sequences, commons)
-    rows = assign(pack_length)
-    if multiple > 1 and rows:
-        rows = _spread(assign, rows, len(rows) + -len(rows) % multiple, pack_length)
-    packs = _padding([pack_length if pad else row.used for row in rows])
+
+    def arrange(subtrees: Sequence[Sequence[int]]) -> list[_Row]:
+        assign = partial(_assign, sequences, commons, subtrees)
+        rows = assign(pack_length)
+        if multiple > 1 and rows:
+            rows = _spread(assign, rows, len(rows) + -len(rows) % multiple, pack_length)
+        return rows
+
+    def duration(rows: list[_Row]) -> int:
+        """Ranks run `multiple` rows at a time, and wait for the longest of them."""
+        longest_first = sorted((row.used for row in rows), reverse=True)
+        return sum(used + PACK_COST_TOKENS for used in longest_first[::multiple])
+
+    # Splitting a group repeats its prompt, and keeping it whole leaves rows short.
+    whole, split = _subtree_sizes(sequences, commons), [()] * len(sequences)
+    rows = min(arrange(whole), arrange(split), key=duration)
+    packs = _padding([padded(row.used, pack_length) if pad else row.used for row in rows])
     for pack, row in zip(packs, rows, strict=True):
         _lay_out(row, pack)
     return packs
+
+
+def padded(tokens: int, pack_length: int) -> int:
+    """Round up to whole tiles. torch would compile anew for a single tile, so the least is two."""
+    return min(pack_length, max(2 * TILE, tokens + -tokens % TILE))
 
 
 def empty_pack(length: int) -> PackedBatch:
@@ -119,17 +141,42 @@ def _trained_sequences(episodes: Sequence[Episode], first_id: int) -> Iterator[_
                 yield _Sequence(key, np.frombuffer(key, np.int32), first, owner, fork, sequence)
 
 
-def _assign(sequences: list[_Sequence], commons: list[int], capacity: int) -> list[_Row]:
-    """Each sequence goes to the open row that has room and shares the most with it."""
+def _subtree_sizes(sequences: list[_Sequence], commons: list[int]) -> list[list[int]]:
+    """For each sequence, give the tokens of each subtree that begins with it, largest first.
+
+    The first reply of a group begins the subtree of its prompt, and perhaps that of a system
+    prompt too. A size includes the tokens on the path from the root.
+    """
+    sizes: list[list[int]] = []
+    # Each entry is a later subtree: the depth at which it branches off, and its tokens past that.
+    later: list[tuple[int, int]] = []
+    for sequence, common in zip(reversed(sequences), reversed(commons), strict=False):
+        depth, total, by_depth = min(common, sequence.first_trained), len(sequence.tokens), {}
+        while later and later[-1][0] > depth:
+            branch_depth, tokens = later.pop()
+            by_depth[branch_depth] = total = total + tokens
+        later.append((depth, total - depth))
+        sizes.append(list(by_depth.values())[::-1])
+    return sizes[::-1]
+
+
+def _assign(
+    sequences: list[_Sequence], commons: list[int], subtrees: Sequence[Sequence[int]], capacity: int
+) -> list[_Row]:
+    """Each sequence goes to the open row that has room and shares the most with it.
+
+    A sequence that begins `subtrees` needs room for the largest of them that a row can hold.
+    """
     rows: list[_Row] = []
     open_rows: list[_Row] = []
-    for sequence, common in zip(sequences, commons, strict=False):
+    for sequence, common, sizes in zip(sequences, commons, subtrees, strict=False):
         length, limit, chosen, shared = len(sequence.tokens), sequence.first_trained, None, -1
+        needed = next((size for size in sizes if size <= capacity), length) if sizes else length
         for row in open_rows:  # The hottest loop here, so it makes no calls.
             if row.common > common:
                 row.common = common
             depth = row.common if row.common < limit else limit
-            if depth > shared and row.used + length - depth <= capacity:
+            if depth > shared and row.used + needed - depth <= capacity:
                 chosen, shared = row, depth
         if chosen is None:
             open_rows = [row for row in open_rows if row.used < 0.995 * capacity]

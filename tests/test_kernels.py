@@ -17,7 +17,7 @@ from open_rl.sizing.memory import TrainerSizing
 from open_rl.train import module as train_module
 from open_rl.train.passes import Passes
 
-LENGTH = 256
+LENGTH = 640
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -75,8 +75,8 @@ def compiled(tiny_model, tmp_path, monkeypatch):
     settings = json.loads((tiny_model("olmo3") / "config.json").read_text())
     deep = {"num_hidden_layers": 10, "layer_types": settings["layer_types"] * 5, "vocab_size": 700}
     monkeypatch.setitem(tiny.KINDS, "olmo3-deep", tiny.KINDS["olmo3"] | deep)
-    for limit in ("CPU_CHUNK_LOGITS", "GPU_CHUNK_LOGITS"):
-        monkeypatch.setattr(head, limit, 2**15)
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 2**15)
+    monkeypatch.setattr(head, "GPU_CHUNK_WORDS", 256)
     folder = tiny.save_model("olmo3-deep", tmp_path)
 
     def build(device, lora=None, **objective):
@@ -95,7 +95,7 @@ def compiled(tiny_model, tmp_path, monkeypatch):
 def varied_packs():
     rng = np.random.default_rng(0)
     yield empty_pack(LENGTH)
-    for replies in ([1], [2], [tiny.VOCAB], [5, 90, 33, 7]):
+    for replies in ([1], [2], [tiny.VOCAB], [300], [5, 190, 233, 7]):
         prompt = rng.integers(tiny.VOCAB, size=30)
         episodes = [Episode(prompt, rng.integers(tiny.VOCAB, size=n), [-4] * n) for n in replies]
         yield from pack_sequences(episodes, LENGTH, pad=True)
@@ -111,7 +111,7 @@ def run_pack(module, pack):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("settings", "graphs"), [({}, 6), ({"lora": {}, "name": "gspo", "entropy_coef": 0.1}, 7)]
+    ("settings", "graphs"), [({}, 8), ({"lora": {}, "name": "gspo", "entropy_coef": 0.1}, 9)]
 )
 def test_no_pack_compiles_anything_after_the_warm_up(
     settings, graphs, device, compiled, monkeypatch
@@ -121,8 +121,8 @@ def test_no_pack_compiles_anything_after_the_warm_up(
     counters.clear()
     with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
         module = compiled(device, **settings)
-        # Each kind of block, in the policy and its reference, and the head's two kernels.
-        # Under adapters, the first block's input needs no gradient, which makes one more.
+        # Each kind of block with and without gradients, and the head's two kernels. The reference
+        # model adds two more. Under adapters it adds two too, and the first block's input one.
         assert counters["stats"]["unique_graphs"] == graphs and not counters["graph_break"]
         for pack in varied_packs():
             run_pack(module, pack)

@@ -90,14 +90,18 @@ def test_flex_tiles_agree_with_evaluating_the_mask(seed, window):
         return {(i, int(j)) for i, n in enumerate(counts[0, 0]) for j in indices[0, 0, i, :n]}
 
     for pack in pack_sequences(long_episodes(seed), 1536, pad=True):
-        ours = FlexKernel(pack, window, torch.device("cpu")).mask
-        theirs = create_block_mask(ours.mask_mod, None, None, 1536, 1536, device="cpu")
+        length = len(pack.input_ids)
+        ours = FlexKernel(pack, window, torch.device("cpu")).mask(length)
+        theirs = create_block_mask(ours.mask_mod, None, None, length, length, device="cpu")
         (our_some, our_full), (some, full) = (
             (tiles(m.kv_num_blocks, m.kv_indices), tiles(m.full_kv_num_blocks, m.full_kv_indices))
             for m in (ours, theirs)
         )
         assert our_full == full and not our_some & our_full
         assert our_some == some if window is None else our_some >= some
+        by_key = tiles(ours.q_num_blocks, ours.q_indices)
+        full_by_key = tiles(ours.full_q_num_blocks, ours.full_q_indices)
+        assert ({t[::-1] for t in by_key}, {t[::-1] for t in full_by_key}) == (our_some, our_full)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.workloads import WORKLOADS
 from open_rl import Episode, pack_sequences, rank_batches
 from open_rl.batch import cost_of
 from open_rl.packing import document_boundaries
@@ -86,6 +87,21 @@ def test_long_tailed_replies_fill_their_packs():
     ]
     needed = prompts.size + lengths.sum()
     assert len(pack_sequences(batch, 16384)) <= np.ceil(1.05 * needed / 16384)
+
+
+@pytest.mark.parametrize("workload", ["reasoning", "long-prompt", "agent"])
+@pytest.mark.parametrize("system_tokens", [0, 50])
+def test_padding_and_repeated_prompts_take_little_of_a_gpus_packs(workload, system_tokens):
+    load, rng, needed, used = WORKLOADS[workload], np.random.default_rng(1), 0, 0
+    for _ in range(10):
+        batch = load.episodes(rng, 150_000)
+        for sample in batch:
+            sample.prompt_ids[:system_tokens] = 5
+        lengths = [len(pack.input_ids) for pack in pack_sequences(batch, 16384, pad=True)]
+        assert all(length % 128 == 0 and 256 <= length <= 16384 for length in lengths)
+        needed += system_tokens + load.prompts_per_step * (load.prompt_tokens - system_tokens)
+        needed, used = needed + sum(len(sample.reply_ids) for sample in batch), used + sum(lengths)
+    assert 0.95 * used < needed <= used
 
 
 @pytest.mark.parametrize("packs", [1, 5])

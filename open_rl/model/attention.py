@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from olmo_core.nn.attention import Attention
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from open_rl.model import TILE
-from open_rl.packing import PackedBatch
+from open_rl.model.compiling import any_length
+from open_rl.packing import TILE, PackedBatch
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -21,8 +21,8 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def _visibility(pack: PackedBatch, window: int | None, device: torch.device) -> Callable[..., Any]:
     """The one rule for what a query sees, in the form of a FlexAttention `mask_mod`."""
-    ends = to_device(pack.subtree_ends.astype(np.int32), device)
-    positions = to_device(pack.position_ids.astype(np.int32), device)
+    ends = any_length(to_device(pack.subtree_ends.astype(np.int32), device), 0)
+    positions = any_length(to_device(pack.position_ids.astype(np.int32), device), 0)
 
     def visible(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         ancestor = (key <= query) & (query < ends[key])
@@ -75,21 +75,29 @@ class FlexKernel:
             some &= positions.min(1)[:, None] - positions.max(1) < window
             full &= positions.max(1)[:, None] - positions.min(1) < window
 
-        def listed(tiles: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-            counts = tiles.sum(1, dtype=np.int32)
-            indices = np.argsort(~tiles, axis=1, kind="stable").astype(np.int32)
-            return to_device(counts[None, None], device), to_device(indices[None, None], device)
+        # Each kind of tile is listed by query for the forward pass, and by key for the backward.
+        kinds = {"kv": some & ~full, "full_kv": full, "q": (some & ~full).T, "full_q": full.T}
+        self.tiles: dict[str, Any] = {}
+        for kind, tiles in kinds.items():
+            counts = tiles.sum(1, dtype=np.int32)[None, None]
+            indices = np.argsort(~tiles, axis=1, kind="stable").astype(np.int32, "C")[None, None]
+            self.tiles[f"{kind}_num_blocks"] = any_length(to_device(counts, device), 2)
+            self.tiles[f"{kind}_indices"] = any_length(to_device(indices, device), 2, 3)
+        self.visible = _visibility(pack, window, device)
 
-        self.mask = BlockMask.from_kv_blocks(
-            *listed(some & ~full),
-            *listed(full),
-            BLOCK_SIZE=TILE,
-            mask_mod=_visibility(pack, window, device),
+    def mask(self, length: int) -> BlockMask:
+        """Compiled code builds the mask itself, or it would take its length for a constant."""
+        return BlockMask(
+            (length, length), **self.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=self.visible
         )
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        mask = self.mask(q.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        output: Any = flex_attention(q, k, v, block_mask=self.mask, enable_gqa=True)
+        options: Any = {"IS_DIVISIBLE": True}  # Packs are whole tiles, so no load needs a bound.
+        output: Any = flex_attention(
+            q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options
+        )
         return output.transpose(1, 2)
 
 
@@ -102,7 +110,7 @@ class Layout:
     def __init__(
         self, kernel: SdpaKernel | FlexKernel, sin: torch.Tensor, cos: torch.Tensor
     ) -> None:
-        self.kernel, self.sin, self.cos = kernel, sin, cos
+        self.kernel, self.sin, self.cos = kernel, any_length(sin, 0), any_length(cos, 0)
 
 
 class TreeAttention(Attention):

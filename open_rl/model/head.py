@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from olmo_core.nn.lm_head import LMHead
 
-from open_rl.model import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, TILE
+from open_rl.model import CPU_CHUNK_LOGITS, GPU_CHUNK_WORDS
+from open_rl.model.compiling import any_length, compiled_for_any_length
 from open_rl.model.onednn import product
+from open_rl.packing import TILE
 
 
 def _widen(logits: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -55,6 +57,17 @@ def _logit_gradients(
 class _Kernels(NamedTuple):
     summarise: Callable[..., tuple[torch.Tensor, ...]] = _summarise
     logit_gradients: Callable[..., torch.Tensor] = _logit_gradients
+
+
+def _fused(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel whose tensors are all [rows] or [rows, words], for any number of either."""
+    compiled = compiled_for_any_length(kernel)
+
+    def marked(value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        return any_length(value.detach(), *range(value.dim())) if is_tensor else value
+
+    return lambda *arguments: compiled(*map(marked, arguments))
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -103,8 +116,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 
 def _chunks(labels: torch.Tensor, weight: torch.Tensor) -> list[slice]:
-    limit = GPU_CHUNK_LOGITS if weight.is_cuda else CPU_CHUNK_LOGITS
-    size = TILE * math.ceil(limit / max(1, len(labels)) / TILE)
+    on_cpu = TILE * math.ceil(CPU_CHUNK_LOGITS / max(1, len(labels)) / TILE)
+    size = GPU_CHUNK_WORDS if weight.is_cuda else on_cpu
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
@@ -114,9 +127,7 @@ class TargetHead(LMHead):
     _kernels = _Kernels()
 
     def fuse_kernels(self) -> None:
-        self._kernels = _Kernels(
-            torch.compile(_summarise, dynamic=True), torch.compile(_logit_gradients, dynamic=True)
-        )
+        self._kernels = _Kernels(*map(_fused, _Kernels()))
 
     def forward(  # type: ignore[override]
         self,

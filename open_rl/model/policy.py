@@ -1,5 +1,7 @@
 """An OLMo-core transformer, shaped after a Hugging Face config, that scores packs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from olmo_core.nn.transformer import Transformer, TransformerBlockConfig, Transf
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from open_rl.model.attention import FlexKernel, Layout, SdpaKernel, TreeAttention, to_device
+from open_rl.model.compiling import any_length, compiled_for_any_length
 from open_rl.model.head import TargetHead
 from open_rl.model.source import ModelSource
 from open_rl.packing import PackedBatch
@@ -59,13 +62,13 @@ class Policy(Transformer):
         }
 
     def apply_compile(self) -> None:
-        """Compiles the blocks around FlexAttention. Packs must be padded to one length."""
+        """Compiles the blocks around FlexAttention. Packs must be padded to whole tiles."""
         self._kernel = FlexKernel
         # Every block runs the same code, in a variant for each kind of layer, model and pass.
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, 64)
         for block in self.blocks.values():
-            block.compile(dynamic=False)
+            block.forward = partial(_run_block, compiled_for_any_length(block.forward))
         self.lm_head.fuse_kernels()
 
     def forward(  # type: ignore[override]
@@ -92,6 +95,11 @@ class Policy(Transformer):
         angles = (positions[:, None] * to_device(frequencies, self.device)).repeat(1, 2)
         kernel = self._kernel(pack, self.source.window(layer_type), self.device)
         return Layout(kernel, angles.sin() * scale, angles.cos() * scale)
+
+
+def _run_block(compiled: Callable[..., Any], hidden: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The length is marked here because FSDP's hook hands the block a new tensor."""
+    return compiled(any_length(hidden, 1), layout=layout)
 
 
 def _build_attention(source: ModelSource, layer: int, norm: LayerNormConfig) -> TreeAttention:

@@ -13,11 +13,11 @@ from open_rl.config import Config
 from open_rl.episode import Group
 from open_rl.errors import RunDirError
 from open_rl.metrics_log import read_metrics
-from open_rl.model import TILE
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import open_teacher
 from open_rl.objective.advantages import select
 from open_rl.objective.trial import try_objective
+from open_rl.packing import TILE
 from open_rl.plan import Plan
 from open_rl.records import load_groups, saved_steps
 from open_rl.rollout.metrics import step_metrics
