@@ -44,6 +44,14 @@ class ClusterError(OpenRLError):
     """A node or a scheduler could not be reached, or refused."""
 
 
+class GpuError(OpenRLError):
+    """This machine's GPU, its driver or its compiler cannot run the job."""
+
+
+class GpuMemoryError(GpuError):
+    """The trainer has run out of GPU memory."""
+
+
 class RankError(OpenRLError):
     """A trainer rank has died or hung. Its share of the weights is gone with it."""
 
@@ -89,6 +97,11 @@ def writing(path: object) -> Iterator[None]:
         told = re.search(r"\[Errno \d+\] ([^:\n]+)", "".join(traceback.format_exception(error)))
         cause = told[1] if told else error
         raise StorageError(f"could not write {path}: {cause}") from error
+
+
+def says_out_of_gpu_memory(message: str) -> bool:
+    """torch's allocator, CUDA and cuBLAS each say so in their own way, and Inductor wraps them."""
+    return bool(re.search(r"CUDA.{0,12}out of memory|CUBLAS_STATUS_ALLOC_FAILED", message))
 
 
 def listing(problems: Sequence[str], most: int = 10) -> str:

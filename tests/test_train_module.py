@@ -10,6 +10,7 @@ import reference
 import tiny
 from open_rl.config import OptimConfig
 from open_rl.sizing.memory import TrainerSizing
+from open_rl.train import offload
 from open_rl.train.optimizer import learning_rate
 from trainers import build, run
 
@@ -104,12 +105,15 @@ def test_updates_equal_torchs_own_even_when_state_was_read_first(name, setting):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_offloaded_optimizer_takes_the_same_steps_and_has_the_same_state(device, setting):
+def test_an_offloaded_optimizer_takes_the_same_steps_and_has_the_same_state(
+    device, setting, monkeypatch
+):
+    monkeypatch.setattr(offload, "SLICE", 5000)  # Most weights then have a whole slice and a part.
     folder, _, episodes, advantages = setting
     optim = {"weight_decay": 0.1, "max_grad_norm": 0.5, "eps": 1e-5}
     resident, offloaded, resumed = (
-        build(folder, TrainerSizing(device, offload_optimizer=offload), optim=optim)
-        for offload in (False, True, True)
+        build(folder, TrainerSizing(device, offload_optimizer=on_host), optim=optim)
+        for on_host in (False, True, True)
     )
     for step in range(3):
         for module in (resident, offloaded, resumed)[: 2 + bool(step)]:

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import torch
-from olmo_core.distributed.utils import get_full_tensor, get_local_tensor
+from olmo_core.distributed.utils import get_full_tensor
 from olmo_core.optim import AdamWConfig
 
 from open_rl.config import OptimConfig
+from open_rl.train.offload import OffloadedAdamW
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
@@ -23,7 +24,8 @@ class Optimizer:
     """With `offload`, Adam's moments stay in the host's memory between steps."""
 
     def __init__(self, model: torch.nn.Module, config: OptimConfig, offload: bool = False) -> None:
-        self._config, self._offload = config, offload and config.name == "adamw"
+        self._config = config
+        self._offloaded: OffloadedAdamW | None = None
         self._parameters = {
             name.replace("._checkpoint_wrapped_module", ""): parameter
             for name, parameter in model.named_parameters()
@@ -46,6 +48,8 @@ class Optimizer:
                 "exp_avg": torch.zeros_like(parameter, device=home),
                 "exp_avg_sq": torch.zeros_like(parameter, device=home),
             }
+        if offload:
+            self._offloaded = OffloadedAdamW(self._optimizer, parameter.device)
 
     def state(self) -> dict[str, dict[str, Any]]:
         """The live tensors, so loading into them restores the optimizer."""
@@ -63,25 +67,8 @@ class Optimizer:
                 torch.nn.utils.clip_grads_with_norm_(parameters, limit, total)
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
-            if self._offload:
-                self._step_each_in_turn()
-            else:
-                self._optimizer.step()
+            (self._offloaded or self._optimizer).step()
         return norm
-
-    def _step_each_in_turn(self) -> None:
-        """Only one parameter's state is on the device at a time. This uses up the gradients."""
-        states = self._optimizer.state
-        gradients = [(p, p.grad) for p in self._parameters.values() if p.grad is not None]
-        self.zero_grad()  # A step passes over parameters that have no gradient.
-        for parameter, gradient in gradients:
-            kept = states[parameter]
-            states[parameter] = {k: v.to(parameter.device, copy=True) for k, v in kept.items()}
-            parameter.grad = gradient
-            self._optimizer.step()
-            for key, tensor in states[parameter].items():
-                get_local_tensor(kept[key]).copy_(get_local_tensor(tensor))
-            parameter.grad, states[parameter] = None, kept
 
     def zero_grad(self) -> None:
         self._optimizer.zero_grad(set_to_none=True)
