@@ -68,6 +68,10 @@ def _train(args: argparse.Namespace) -> int:
         return 0
     stop = StopRequest()
     stop.listen()
+
+    from open_rl.cluster.gpus import require_usable_gpus
+
+    require_usable_gpus(config)  # Sizing checks this too, but only once all the data is read.
     if number := node_number(config.resources):
         Follower().serve(number, run_dir.nodes, config.resources.timeout)
         return 0

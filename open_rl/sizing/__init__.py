@@ -7,17 +7,21 @@ from importlib.util import find_spec
 
 import torch
 
+from open_rl.cluster.gpus import require_usable_gpus
 from open_rl.cluster.placement import Placement, place
 from open_rl.config import Config, ResourcesConfig
 from open_rl.errors import ConfigError
-from open_rl.model import TILE
+from open_rl.packing import TILE
 from open_rl.plan import Plan
+from open_rl.sizing.actor import actor_overhead, batch_tokens, default_requests
 from open_rl.sizing.memory import (
     GIB,
     OWN_SHARE,
     Gpu,
     TrainerSizing,
     cached_token_bytes,
+    largest_bucket,
+    outside_allocator,
     parameter_count,
     state_bytes,
     trainer_bytes,
@@ -26,8 +30,6 @@ from open_rl.sizing.memory import (
 from open_rl.sizing.trainer import alone_on, trainer_options
 
 _CPU_KV_CACHE = 2 * GIB
-# Its CUDA context, its graphs, the logits of its sampler and a bucket of new weights.
-_VLLM_OVERHEAD = 5 * GIB
 # On a shared GPU, activations are recomputed once they would leave the KV cache less than this.
 _WANTED_KV_SHARE = 0.35
 
@@ -43,6 +45,8 @@ class Sizing:
     kv_cache_tokens: int = 0
     # Of vLLM's weights and cache. It refuses to start unless this much of the GPU is free.
     actor_gpu_share: float = 0.0
+    # The most tokens in one forward pass of vLLM on a GPU.
+    batch_tokens: int = 0
 
     def describe(self) -> str:
         trainer = self.trainer
@@ -77,6 +81,7 @@ def size_run(plan: Plan, ranks: int | None = 1) -> Sizing:
             f"resources.gpus_per_node is {gpus}, and this machine has {visible} GPUs. "
             "Use `open-rl launch`, or set 'resources={}' to run on what is here"
         )
+    require_usable_gpus(plan.config)
     gpu = Gpu.first() if gpus else None
     sizing = size_for(plan, ranks, gpu, gpus)
     if gpu is None:
@@ -138,7 +143,11 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
     weights = parameter_count(model) * width_of(precision) // split
     token_bytes = cached_token_bytes(model, precision, split)
     step_requests = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
-    requests = config.actor.max_requests or (512 if gpu else max(64, step_requests))
+    requests = config.actor.max_requests
+    requests = requests or (default_requests(plan, gpu) if gpu else max(64, step_requests))
+    # vLLM copies each bucket that it receives, and its NCCL engine has two buffers of its own.
+    bucket = largest_bucket(plan, options[0]) * (1 if placement.shared else 3) * bool(plan.train)
+    overhead = actor_overhead(plan, precision, gpu, requests, bucket) if gpu else 0
     # vLLM rounds each sequence up to whole blocks, and keeps one block for itself.
     one_sequence = (longest + 2 * TILE) * token_bytes
     useful = requests * one_sequence
@@ -147,7 +156,8 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
         raise ConfigError(f"actor.kv_cache_gib: one sequence needs {one_sequence / GIB:.3g} GiB")
 
     if gpu and placement.shared:
-        spare = gpu.free_bytes - weights - _VLLM_OVERHEAD
+        outside = outside_allocator(uses_nccl=len(placement.rank_nodes) > 1)
+        spare = gpu.free_bytes - weights - overhead - outside
         left = {option: spare - trainer_bytes(plan, option) for option in options}
         # Moving Adam's moments takes seconds, so they stay while the cache holds a whole group.
         resident = [o for o in options if o.offload_optimizer == options[0].offload_optimizer]
@@ -163,7 +173,7 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
         trainer = alone_on(gpu, plan, options)
         room = max(_CPU_KV_CACHE, one_sequence)
         if gpu:
-            room = int(OWN_SHARE * gpu.free_bytes) - weights - _VLLM_OVERHEAD
+            room = int(OWN_SHARE * gpu.free_bytes) - weights - overhead
     cache = int(chosen or min(useful, room))
     if gpu and cache < one_sequence:
         who, fix = f"an actor of {model.name} needs", "Raise resources.tensor_parallel"
@@ -174,8 +184,13 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
             f"{gpu.free_bytes / GIB:.0f} GiB free. {fix}, or lower rollout.max_tokens; or set "
             "actor.kv_cache_gib to try in spite of this estimate"
         )
-    share = (weights + cache) / gpu.total_bytes if gpu else 0.0
-    return Sizing(trainer, placement, longest, requests, cache, cache // token_bytes, share)
+    sizing = Sizing(trainer, placement, longest, requests, cache, cache // token_bytes)
+    if gpu is None:
+        return sizing
+    if placement.shared:  # A chosen cache may leave less than the estimate, which is then tried.
+        trainer = replace(trainer, memory_limit=max(spare - cache, trainer_bytes(plan, trainer)))
+    share, tokens = (weights + cache) / gpu.total_bytes, batch_tokens(gpu, requests)
+    return replace(sizing, trainer=trainer, actor_gpu_share=share, batch_tokens=tokens)
 
 
 def require_host_memory(plan: Plan, sizing: Sizing, memory: int) -> None:

@@ -9,13 +9,17 @@ import psutil
 import torch
 
 from open_rl.config import Precision
-from open_rl.model import GPU_CHUNK_LOGITS
+from open_rl.model import BUCKET_BYTES, GPU_CHUNK_WORDS
 from open_rl.model.source import ModelSource
 from open_rl.plan import Plan
 
 GIB = 2**30
-# CUDA contexts and workspaces.
-_TRAINER_OVERHEAD = 2 * GIB
+# Outside torch's allocator: the kernels that a rank loads, and on several GPUs, NCCL's buffers.
+_KERNEL_BYTES, _NCCL_BYTES = GIB // 4, GIB
+# The allocator reserves more than is in use, since a freed block rarely fits the next request.
+# These shares, of the passes' memory and of the weights', cover its peaks from 135M to 7B.
+_PASS_MARGIN, _STATE_MARGIN = 1.05, 1.01
+_WORKSPACE_BYTES = GIB // 8
 # Of a GPU of its own, an actor or a rank leaves the rest for what the estimates miss.
 OWN_SHARE = 0.9
 
@@ -43,6 +47,10 @@ class TrainerSizing:
     # How many ranks share one copy of the model; by default, all.
     shard_degree: int | None = None
     offload_optimizer: bool = False
+    # Weights go to the actors in buckets of this size, or of one layer if that is larger.
+    bucket_bytes: int = BUCKET_BYTES
+    # The most that the first rank's allocator may hold, if a sampler shares its GPU.
+    memory_limit: int | None = None
 
 
 def free_host_bytes() -> int:
@@ -69,10 +77,13 @@ def _projections(model: ModelSource) -> dict[str, int]:
     }
 
 
+def _layer_count(model: ModelSource) -> int:
+    return model.config.hidden_size * sum(_projections(model).values())
+
+
 def parameter_count(model: ModelSource) -> int:
     """Of the matrices, which are all that matters for memory."""
-    config = model.config
-    layer = config.hidden_size * sum(_projections(model).values())
+    config, layer = model.config, _layer_count(model)
     tables = 1 if config.tie_word_embeddings else 2
     return config.num_hidden_layers * layer + tables * config.vocab_size * config.hidden_size
 
@@ -105,8 +116,20 @@ def state_bytes(plan: Plan, precision: Precision) -> int:
     return trained + width_of(precision) * frozen if plan.train else 0
 
 
+def outside_allocator(uses_nccl: bool) -> int:
+    """Return what a rank takes beyond `trainer_bytes`. `Gpu.free_bytes` leaves out its context."""
+    return _KERNEL_BYTES + _NCCL_BYTES * uses_nccl
+
+
+def largest_bucket(plan: Plan, sizing: TrainerSizing) -> int:
+    """Return the most bytes of weights that are sent at once. No layer or table is split."""
+    config, width = plan.model.config, width_of(sizing.precision)
+    whole = width * max(config.vocab_size * config.hidden_size, _layer_count(plan.model))
+    return min(max(sizing.bucket_bytes, whole), width * parameter_count(plan.model))
+
+
 def trainer_bytes(plan: Plan, sizing: TrainerSizing) -> int:
-    """One rank's peak; 0 for a plan that only evaluates."""
+    """Return the peak that one rank's allocator reserves; 0 for a plan that only evaluates."""
     if not plan.train:
         return 0
     model, config, width = plan.model, plan.model.config, width_of(sizing.precision)
@@ -115,12 +138,21 @@ def trainer_bytes(plan: Plan, sizing: TrainerSizing) -> int:
     block = width * (4 * config.hidden_size + 3 * config.intermediate_size + heads)
     block *= 1 if sizing.compile else 2
     recomputed, layers = sizing.recomputed_layers, config.num_hidden_layers
-    # A backward pass takes a block's room again, and a block that is recomputed takes two.
+    # A backward pass takes a block's room again, and a block that is recomputed takes two. One
+    # more is lost to the gaps between what the blocks keep.
     kept = layers - recomputed
-    per_token = (max(kept, 1) + 1) * block + recomputed * width * config.hidden_size
-    activations = sizing.pack_length * per_token + width * trained_count(plan) * kept // layers
-    table = config.vocab_size * config.hidden_size
-    head = GPU_CHUNK_LOGITS * (6 if sizing.compile else 20) + 8 * table
-    # Buckets of weights, and moments from the host, come between steps, in the room of these.
+    per_token = (max(kept, 1) + 2) * block + recomputed * width * config.hidden_size
+    per_token += GPU_CHUNK_WORDS * (6 if sizing.compile else 20)
+    passes = sizing.pack_length * per_token
+    table, shards = config.vocab_size * config.hidden_size, sizing.shard_degree or 1
+    if not plan.config.lora:  # Each pack makes new gradients of the head and of the embeddings.
+        passes += 4 * table * (1 + config.tie_word_embeddings)
+    if shards > 1:  # FSDP gathers the tables and two blocks, and reduces gradients in float32.
+        passes += 2 * (width + 4) * _layer_count(model) + 2 * width * table
+    else:  # Each block keeps its weights as they were cast for the forward pass.
+        passes += width * trained_count(plan) * kept // layers
+    # A bucket of weights is gathered between steps, in the room of the passes, and then copied.
+    bucket = 0 if plan.config.supervised else largest_bucket(plan, sizing)
     state = state_bytes(plan, sizing.precision) - sizing.offload_optimizer * moment_bytes(plan)
-    return state // (sizing.shard_degree or 1) + activations + head + _TRAINER_OVERHEAD
+    with_margins = _STATE_MARGIN * state / shards + _PASS_MARGIN * max(passes, bucket)
+    return int(with_margins) + bucket + _WORKSPACE_BYTES

@@ -7,10 +7,12 @@ from statistics import fmean
 
 import torch
 
+from open_rl.cluster.gpus import require_usable_gpus
 from open_rl.cluster.placement import require_whole_copies
 from open_rl.config import ResourcesConfig
 from open_rl.errors import ConfigError
-from open_rl.model import TILE
+from open_rl.model import BUCKET_BYTES
+from open_rl.packing import PACK_COST_TOKENS, TILE
 from open_rl.plan import Plan
 from open_rl.sizing.memory import (
     GIB,
@@ -18,6 +20,7 @@ from open_rl.sizing.memory import (
     Gpu,
     TrainerSizing,
     moment_bytes,
+    outside_allocator,
     state_bytes,
     trainer_bytes,
 )
@@ -27,13 +30,14 @@ _GPU_PACK_LENGTHS = (16384, 8192, 4096, 2048)
 _REPLICA_SHARE = 0.25
 # Adam's moments leave the GPU only if they take no more of the host's free memory than this.
 _OFFLOAD_SHARE = 0.75
-# Casting or gathering the weights and adding up gradients, once a pack, cost about as many tokens.
-_TOKENS_PER_PACK = 1024
+# A bucket of weights takes no more of a small GPU than this.
+_BUCKET_SHARE = 1 / 64
 
 
 def size_trainer(plan: Plan) -> TrainerSizing:
     """For one rank that has this machine to itself, whatever the run had."""
     plan = replace(plan, config=plan.config.model_copy(update={"resources": ResourcesConfig()}))
+    require_usable_gpus(plan.config)
     gpu = Gpu.first() if torch.cuda.device_count() else None
     return alone_on(gpu, plan, trainer_options(plan, [0], gpu))
 
@@ -61,8 +65,11 @@ def trainer_options(plan: Plan, rank_nodes: Sequence[int], gpu: Gpu | None) -> l
     has_room = gpu and moment_bytes(plan) <= _OFFLOAD_SHARE * gpu.host_bytes
     if chosen.offload_optimizer is None and ranks == 1 and has_room:
         offloads.append(True)
+    device, bucket = "cpu", BUCKET_BYTES
+    if gpu:
+        device, bucket = "cuda", min(BUCKET_BYTES, int(_BUCKET_SHARE * gpu.total_bytes))
     options = [
-        TrainerSizing("cuda" if gpu else "cpu", precision, compiled, count, length, shards, offload)
+        TrainerSizing(device, precision, compiled, count, length, shards, offload, bucket)
         for length in _pack_lengths(plan, preferred, ranks, compiled)
         for count in (range(layers + 1) if recompute is None else [layers * recompute])
         for offload in offloads
@@ -70,7 +77,7 @@ def trainer_options(plan: Plan, rank_nodes: Sequence[int], gpu: Gpu | None) -> l
 
     def slowness(option: TrainerSizing) -> tuple[bool, float]:
         """A recomputed layer runs a third longer, and each pack repeats about one prompt."""
-        work = (option.pack_length + _TOKENS_PER_PACK) * (3 + option.recomputed_layers / layers)
+        work = (option.pack_length + PACK_COST_TOKENS) * (3 + option.recomputed_layers / layers)
         return option.offload_optimizer, work / max(1, option.pack_length - prompt)
 
     return sorted(options, key=slowness)
@@ -79,7 +86,7 @@ def trainer_options(plan: Plan, rank_nodes: Sequence[int], gpu: Gpu | None) -> l
 def alone_on(gpu: Gpu | None, plan: Plan, options: list[TrainerSizing]) -> TrainerSizing:
     if gpu is None:
         return options[0]
-    needed = {option: trainer_bytes(plan, option) for option in options}
+    needed = {option: trainer_bytes(plan, option) + outside_allocator(True) for option in options}
     least = min(options, key=needed.__getitem__)
     if needed[least] > gpu.free_bytes and not plan.config.trainer.pack_length:
         raise ConfigError(
