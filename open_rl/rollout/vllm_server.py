@@ -14,6 +14,18 @@ from open_rl.sizing import Sizing
 
 # Killed outright, vLLM leaves its shared memory behind.
 _GRACE_SECONDS = 8
+# vLLM runs these on transformers' code, whose decorated functions torch cannot save with a compiled
+# model. Without ahead-of-time compilation, vLLM saves and reuses the compiled graphs alone.
+_RUN_BY_TRANSFORMERS = ("olmo2", "olmo3", "smollm3")
+_ON_A_GPU = {
+    # In float32, Triton would multiply in TF32, which moves logprobs by about 0.01.
+    "TRITON_F32_DEFAULT": "ieee",
+    # FlashInfer's sampler needs the CUDA toolkit, to compile itself, or else a download.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # The user's allocator settings are for the trainer. Expandable segments break vLLM's own IPC.
+    "PYTORCH_ALLOC_CONF": "",
+    "PYTORCH_CUDA_ALLOC_CONF": "",
+}
 
 
 @dataclass(frozen=True)
@@ -70,9 +82,13 @@ def start_server(
     if sizing.transfer == "ipc":
         env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA IPC handles travel pickled.
         options["weight-transfer-config"] = json.dumps({"backend": "ipc_in_place"})
-        options["worker-extension-cls"] = "open_rl.rollout.vllm_ipc_engine.WorkerExtension"
     if seat.gpus:
         options["gpu-memory-utilization"] = f"{max(sizing.actor_gpu_share, 0.01):.3f}"
+        options["worker-extension-cls"] = "open_rl.rollout.vllm_gpu_worker.WorkerExtension"
+        options["max-num-batched-tokens"] = sizing.batch_tokens
+        env |= _ON_A_GPU
+        if plan.model.config.model_type in _RUN_BY_TRANSFORMERS:
+            env["VLLM_USE_AOT_COMPILE"] = "0"
     else:
         env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # The trainer uses the same cores.
         options["worker-extension-cls"] = "open_rl.rollout.vllm_file_engine.WorkerExtension"
