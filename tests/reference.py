@@ -12,6 +12,7 @@ import tiny
 from open_rl import Episode
 from open_rl.model.weights import hf_buckets, hf_name
 from open_rl.rollout import transfer
+from open_rl.rollout.ipc_transfer import by_cuda_ipc
 
 
 def load(folder):
@@ -142,5 +143,5 @@ async def update(sampler, model, version, folder, device="cpu"):
     """Gives a sampler in this process the model's weights, as the trainer would."""
     weights = [(n, p.detach().float().to(device)) for n, p in model.named_parameters()]
     buckets = [dict(weights[:1]), dict(weights[1:])]
-    send = transfer.by_cuda_ipc if device == "cuda" else partial(transfer.by_file, folder=folder)
+    send = by_cuda_ipc if device == "cuda" else partial(transfer.by_file, folder=folder)
     await asyncio.to_thread(send, fake_actors.remote(sampler), buckets, version)

@@ -15,6 +15,7 @@ from open_rl.errors import OpenRLError, StallError, Stopped
 from open_rl.plan import Plan
 from open_rl.processes import private_folder
 from open_rl.rollout import transfer
+from open_rl.rollout.ipc_transfer import by_cuda_ipc
 from open_rl.rollout.sampler import Health
 from open_rl.sizing import Sizing
 from open_rl.worker import Worker
@@ -114,7 +115,7 @@ def _sender(
     plan: Plan, sizing: Sizing, private: Path, shared: Path, stack: ExitStack
 ) -> Callable[..., float]:
     if sizing.transfer == "ipc":
-        return transfer.by_cuda_ipc
+        return by_cuda_ipc
     if sizing.transfer == "nccl" and plan.train:
         from open_rl.rollout.nccl_transfer import NcclTransfer
 
