@@ -68,7 +68,9 @@ class FakeServer:
 
 
 @asynccontextmanager
-async def pool_of(count, make=lambda number: FakeServer(), transfer="file", own=True, **settings):
+async def pool_of(
+    count, make=lambda number: FakeServer(), transfer="file", own=True, checked=False, **settings
+):
     """Gives the pool, and for each actor the servers that it has had."""
     loop, servers = asyncio.get_running_loop(), [[] for _ in range(count)]
 
@@ -80,7 +82,7 @@ async def pool_of(count, make=lambda number: FakeServer(), transfer="file", own=
         return Server(server.url, secret=SECRET, process=server if own else None)
 
     starts = [partial(start, number) for number in range(count)]
-    pool = ActorPool(starts, ActorConfig(**settings), transfer)
+    pool = ActorPool(starts, ActorConfig(**settings), transfer, checked=checked)
     connecting = asyncio.create_task(pool.connect())
     try:
         await asyncio.sleep(0)

@@ -160,3 +160,32 @@ async def test_no_actor_samples_with_part_of_a_broadcast():
         await pool.resume(1)
         assert slow[0].label.endswith("-0")
         await until(lambda: len(pool.health().losses) == 2)
+
+
+@scenario
+async def test_a_restarted_actor_serves_only_once_it_is_admitted():
+    async with pool_of(1, checked=True) as (pool, (servers,)):
+        check = (np.array([7]), Sampling(1, ()), 3)
+        await update(pool, 0)
+        assert await pool.sample_unchecked(*check) == (None, [])
+        await servers[0].die()
+        waiting = group(pool, 1)
+        await until(lambda: pool.health().wants_weights)
+        await update(pool, 5)
+        actor_id, replies = await pool.sample_unchecked(*check)
+        assert [reply.policy_versions for reply in replies] == [(5, 5)] * 3
+        assert servers[1].prompts == [7] * 3 and not waiting.done()
+        await pool.admit(actor_id)
+        assert len(await waiting) == 4 and await pool.sample_unchecked(*check) == (None, [])
+
+
+@scenario
+async def test_an_actor_that_runs_out_of_memory_names_our_keys_and_not_torchs():
+    async with pool_of(1) as (pool, (servers,)):
+        await update(pool, 0)
+        said = "\n  OutOfMemoryError: CUDA out of memory. Try expandable_segments\n  See vllm.log"
+        servers[0].last_words = lambda: said
+        await servers[0].die()
+        await until(lambda: pool.health().losses)
+        (loss,) = pool.health().losses
+        assert "actor.kv_cache_gib" in loss and "vllm.log" in loss and "expandable" not in loss

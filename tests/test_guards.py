@@ -9,6 +9,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 import tiny
 from open_rl import MetricsFileCallback, ParityCallback, load_config, make_plan
@@ -23,8 +31,8 @@ POSITIONS = np.arange(1000) % 100
 NOISE = np.random.default_rng(0).normal(size=1000)
 
 
-def check_parity(gaps, precision):
-    callback = ParityCallback()
+def check_parity(gaps, precision, max_gap=None):
+    callback = ParityCallback(max_gap)
     module = SimpleNamespace(
         token_gaps=lambda: TokenGaps(gaps, None, None, POSITIONS),
         sizing=SimpleNamespace(precision=precision),
@@ -55,6 +63,50 @@ def test_one_stray_token_fails_in_float32_but_is_rounding_in_bfloat16():
     check_parity(0.05 * NOISE + stray, "bfloat16")
     with pytest.raises(ParityError, match=re.escape("0.1% of 1,000")):
         check_parity(1e-5 * NOISE + stray, "float32")
+
+
+@pytest.fixture(scope="module")
+def real_logits():
+    """A real model's logits on a page of the manual, as two samplers would round them."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = (Path(__file__).parents[1] / "docs" / "first-run.md").read_text()
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :300]
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits[0]
+    torch.manual_seed(0)
+    return logits, (logits + 0.04 * torch.randn_like(logits)).bfloat16().float()
+
+
+def sampled_gaps(real_logits, warper=None, draws=16):
+    trainer, sampler = real_logits
+    trainer, sampler = (
+        trainer.log_softmax(1),
+        (warper(None, sampler) if warper else sampler).log_softmax(1),
+    )
+    tokens = sampler.exp().multinomial(draws, True, generator=torch.Generator().manual_seed(draws))
+    return (trainer - sampler).gather(1, tokens).flatten().numpy()
+
+
+@pytest.mark.parametrize(
+    "warper", [TopPLogitsWarper(0.8), TopKLogitsWarper(20), TemperatureLogitsWarper(0.9)], ids=type
+)
+def test_a_reshaped_sampler_is_caught_by_its_mean_gap(warper, real_logits):
+    # Only the tokens with small gaps are kept, so that the limit on single tokens cannot object.
+    gaps = sampled_gaps(real_logits, warper)
+    gaps = gaps[abs(gaps) < 0.5]
+    with pytest.raises(ParityError, match=r"is -0\.\d+ on average.*top-p, top-k"):
+        check_parity(gaps, "bfloat16")
+    with pytest.raises(ParityError, match="on average"):
+        check_parity(gaps, "bfloat16", max_gap=0.5)
+    check_parity(gaps, "bfloat16", max_gap=1)
+
+
+def test_rounding_passes_the_mean_test_however_few_the_tokens(real_logits):
+    gaps = np.random.default_rng(0).permutation(sampled_gaps(real_logits, draws=100))
+    assert abs(gaps).mean() > 0.02
+    for size in (1, 2, 5, 16, 100, 3000, len(gaps)):
+        for start in range(0, len(gaps), size)[:50]:
+            check_parity(gaps[start : start + size], "bfloat16")
 
 
 def test_metrics_resume_with_one_valid_line_per_step(tmp_path):

@@ -1,14 +1,15 @@
-"""Against real vLLM: on a GPU where there is one, else its CPU build."""
+"""Against real vLLM: its CPU build or, for the tests marked `gpu`, its CUDA build."""
 
 import asyncio
 import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import stat
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,7 +29,7 @@ from open_rl import Rollouts, load_config, make_plan, size_run
 from open_rl.cluster.nodes import Job, Node
 from open_rl.config import ActorConfig
 from open_rl.processes import private_folder
-from open_rl.rollout import transfer
+from open_rl.rollout import ipc_transfer
 from open_rl.rollout.actor_pool import ActorPool
 from open_rl.rollout.sampler import Home, Sampling
 from open_rl.rollout.vllm_server import start_server, users_server
@@ -36,10 +37,12 @@ from open_rl.rollout.vllm_server import start_server, users_server
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 EXACT = {"actor": {"backend": "vllm"}, "trainer": {"precision": "float32"}}
 ONE_DEVICE = {"gpus_per_node": min(1, torch.cuda.device_count())}
+ON_EITHER = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 QUICKSTART = Path(__file__).parents[1] / "configs" / "quickstart"
 
 
-def test_a_real_model_keeps_parity_through_weight_updates(tmp_path):
+@ON_EITHER
+def test_a_real_model_keeps_parity_through_weight_updates(device, tmp_path):
     config = tiny.write_run(
         tmp_path,
         "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -57,7 +60,7 @@ def test_a_real_model_keeps_parity_through_weight_updates(tmp_path):
     (tmp_path / "rewards.py").write_text(
         "def digits(completion_ids, **_): return [sum(ids) % 7 for ids in completion_ids]"
     )
-    tiny.open_rl("train", config)
+    assert f"({device}, float32, vllm sampler)" in tiny.open_rl("train", config).stdout
     metrics = tiny.read_jsonl(tmp_path / "run" / "metrics.jsonl")
     assert [line["optim/skipped"] for line in metrics] == [0] * 4
     assert max(line["parity/logprob_gap_max"] for line in metrics) < 1e-3
@@ -121,7 +124,10 @@ async def connected(start, transfer):
         await pool.close()
 
 
-def test_every_parameter_reaches_a_warm_engine_that_only_this_user_can(tiny_model, tmp_path):
+@ON_EITHER
+def test_every_parameter_reaches_a_warm_engine_that_only_this_user_can(
+    device, tiny_model, tmp_path
+):
     config = tiny.write_run(tmp_path, tiny_model("qwen3"), **EXACT, resources=ONE_DEVICE)
     plan = make_plan(load_config(config, ["rollout.max_tokens=200"]))
     sizing = size_run(plan)
@@ -129,7 +135,7 @@ def test_every_parameter_reaches_a_warm_engine_that_only_this_user_can(tiny_mode
     async def use(private):
         start = partial(start_server, plan, sizing, [Node(private=str(private))], tmp_path, 0)
         async with connected(start, sizing.transfer) as pool:
-            await check_updates(pool, plan, sizing.trainer.device, tmp_path)
+            await check_updates(pool, plan, device, tmp_path)
             (server,) = live.vllm_servers(psutil.Process())
             assert stat.S_IMODE(private.stat().st_mode) == 0o700 and live.listening([server]) == []
             assert {ip for ip, _ in live.listening(server.children(True))} <= {"127.0.0.1", "::1"}
@@ -141,10 +147,7 @@ def test_every_parameter_reaches_a_warm_engine_that_only_this_user_can(tiny_mode
 def test_the_server_in_the_manual_takes_every_parameter_and_a_run(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OPEN_RL_SECRET", "sesame")
-    if torch.version.cuda:
-        pytest.skip("this is the command for vLLM's CPU build")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, model = f"http://127.0.0.1:{port}", tiny_model("olmo3")
@@ -197,6 +200,20 @@ def test_a_sampler_that_computes_another_model_stops_the_first_step(tiny_model, 
     assert not list((tmp_path / "run" / "checkpoints").iterdir())
 
 
+def test_a_restarted_actor_that_computes_another_model_ends_the_run(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    config = tiny.write_run(tmp_path, model, **EXACT, steps=10_000, data={"eval": None})
+    with live.Run("train", config, "rollout.drop_equal_rewards=false") as run:
+        run.wait_for("step 2/")
+        settings = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(settings | {"rms_norm_eps": 0.1}))
+        live.vllm_servers(run.process)[0].kill()
+        assert run.wait() == 1
+    assert "ActorError: a restarted actor disagrees with the trainer" in run.output
+    steps = tiny.read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    assert (tmp_path / "run" / "checkpoints" / f"step{steps[-1]['step']}").is_dir()
+
+
 def test_another_run_of_a_model_has_the_same_compile_cache_key(tiny_model, tmp_path):
     from vllm.compilation.caching import aot_compile_hash_factors
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -225,20 +242,22 @@ async def test_vllm_unpacks_what_cuda_ipc_sends(quantised, monkeypatch):
     """A handle is a place in a list here. Real ones are covered where there is a GPU."""
     from vllm.model_executor.model_loader import reload
 
-    from open_rl.rollout.vllm_ipc_engine import WeightTransferEngineFactory
+    from open_rl.rollout.vllm_gpu_worker import WeightTransferEngineFactory
 
     shared, received, server = [], {}, FakeServer()
 
     def share(tensor):
         shared.append(tensor)
-        return None, (len(shared) - 1,) * 7
+        return None, (len(shared) - 1,) * 15
 
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
-    monkeypatch.setattr(transfer, "reduce_tensor", share)
+    monkeypatch.setattr(ipc_transfer, "reduce_tensor", share)
+    monkeypatch.setattr(ipc_transfer, "_plain_segments", nullcontext)
+    monkeypatch.setattr(torch.UntypedStorage, "_release_ipc_counter_cuda", Mock())
     monkeypatch.setattr(reductions, "rebuild_cuda_tensor", lambda place, *_: shared[place])
     monkeypatch.setattr(reload, "initialize_layerwise_reload", layerwise := Mock())
     monkeypatch.setattr(torch.accelerator, "synchronize", Mock())
-    for name in ("current_device", "get_device_properties", "synchronize", "ipc_collect"):
+    for name in ("current_device", "get_device_properties", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, Mock(return_value=Mock(uuid="gpu-0")))
     model = torch.nn.Module()
     model.load_weights = received.update
@@ -265,7 +284,7 @@ async def test_vllm_unpacks_what_cuda_ipc_sends(quantised, monkeypatch):
             yield bucket
 
     async with pool_of(1, lambda _: server, "ipc") as (pool, _):
-        assert await asyncio.to_thread(transfer.by_cuda_ipc, remote(pool), buckets(), 1) > 0
+        assert await asyncio.to_thread(ipc_transfer.by_cuda_ipc, remote(pool), buckets(), 1) > 0
     torch.testing.assert_close(received, sent[0] | sent[1] | sent[2], atol=0, rtol=0)
     assert len(shared) == 2 and layerwise.called == quantised
 

@@ -31,6 +31,8 @@ class Actor:
         self.id = secrets.token_hex(4)
         # Of the weights that it has, once they are ours.
         self.version: int | None = None
+        # A restarted actor is admitted once it has passed the parity check.
+        self.admitted = True
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         # A kept connection would race with the server closing it, and a new one costs little.
         options: dict[str, Any] = {"limit": 0, "force_close": True}

@@ -11,10 +11,10 @@ import numpy as np
 
 from open_rl.config import ActorConfig
 from open_rl.episode import Episode
-from open_rl.errors import ActorError, ClusterError
+from open_rl.errors import ActorError, ClusterError, says_out_of_gpu_memory
 from open_rl.processes import describe_exit
 from open_rl.rollout.actor import Actor, Lost
-from open_rl.rollout.sampler import Health, Home, Sampling
+from open_rl.rollout.sampler import OUT_OF_MEMORY, Health, Home, Sampling
 from open_rl.rollout.vllm_server import Server
 
 # actor.max_restarts counts the restarts within this many steps.
@@ -22,7 +22,10 @@ _RECENT_STEPS = 20
 
 
 class ActorPool:
-    """Each of `starts` gives a server for an attempt. It samples once an update has reached it."""
+    """Each of `starts` gives a server for an attempt. It samples once an update has reached it.
+
+    If the pool is `checked`, a restarted actor also waits for `admit`.
+    """
 
     def __init__(
         self,
@@ -31,9 +34,11 @@ class ActorPool:
         transfer: str,
         *,
         preloaded: bool = False,
+        checked: bool = False,
     ) -> None:
         self.version = 0
         self._starts, self._config, self._preloaded = starts, config, preloaded
+        self._checked = checked
         # An NCCL broadcast needs every member, so it loses either none or all of them.
         self._all_or_none = transfer == "nccl"
         self._up: list[Actor] = []
@@ -77,8 +82,27 @@ class ActorPool:
             with suppress(Lost):
                 return await home.actor.generate(prompt_ids, sampling, home.version)
 
-    def _serving(self) -> list[Actor]:
+    async def sample_unchecked(
+        self, prompt_ids: np.ndarray, sampling: Sampling, count: int
+    ) -> tuple[str | None, list[Episode]]:
+        """Return the id of an actor that has weights but is not admitted, and replies from it."""
+        for actor in self._with_weights():
+            if not actor.admitted:
+                replies = (actor.generate(prompt_ids, sampling, self.version) for _ in range(count))
+                with suppress(Lost):
+                    return actor.id, await asyncio.gather(*replies)
+        return None, []
+
+    async def admit(self, actor_id: str) -> None:
+        for actor in self._up:
+            actor.admitted |= actor.id == actor_id
+        await self._notify()
+
+    def _with_weights(self) -> list[Actor]:
         return [a for a in self._up if a.version is not None and not a.lost.done()]
+
+    def _serving(self) -> list[Actor]:
+        return [actor for actor in self._with_weights() if actor.admitted]
 
     async def pause(self) -> dict[str, int]:
         # Replies in flight keep their cache. Their logprobs are those that they were really
@@ -142,6 +166,7 @@ class ActorPool:
                 actor = Actor(await asyncio.to_thread(self._starts[number], attempt))
             except ClusterError as error:
                 raise ActorError(f"vLLM actor {number} cannot start: {error}") from None
+            actor.admitted = not (attempt and self._checked)
             loss = f"vLLM actor {number} {await self._use(actor)}"
             if actor.version is None and not (attempt and actor.server.process):
                 raise ActorError(loss)  # It never worked, or it is the user's and stayed away.
@@ -171,7 +196,10 @@ class ActorPool:
         if process is None:
             return f"({actor.server.url}) {actor.lost.result()}"
         how = describe_exit(process.status) if died and process.status else actor.lost.result()
-        return how + process.last_words()
+        words = process.last_words()
+        if says_out_of_gpu_memory(words):  # torch's own advice names settings that do not help.
+            return OUT_OF_MEMORY + words[words.rindex("\n") :]
+        return how + words
 
     async def _prepare(self, actor: Actor) -> None:
         await actor.take_over()

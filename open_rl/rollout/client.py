@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from olmo_core.distributed.utils import get_world_size
+
+from open_rl.batch import RankBatch
 from open_rl.cluster.nodes import Node
 from open_rl.cluster.ranks import dealt_by_first_rank, is_first_rank, on_first_rank
 from open_rl.errors import RolloutError, Stopped
@@ -14,8 +17,14 @@ from open_rl.plan import Plan
 from open_rl.rollout.process import RolloutProcess
 from open_rl.rollout.service import Step
 from open_rl.rollout.stream import Cursor
-from open_rl.rollout.transfer import Bucket
+from open_rl.rollout.transfer import Bucket, call
 from open_rl.sizing import Sizing
+
+
+class _Weights(NamedTuple):
+    gather: Callable[[], Iterator[Bucket]]
+    version: int
+    check: Callable[[RankBatch], None]
 
 
 class Rollouts:
@@ -35,8 +44,8 @@ class Rollouts:
         stopping: Callable[[], bool] = lambda: False,
     ) -> None:
         self._arguments = (plan, sizing, nodes or [Node()], logs, saved, stopping)
-        self._stopping = stopping
-        self._weights: tuple[Callable[[], Iterator[Bucket]], int] | None = None
+        self._stopping, self._has_actors = stopping, sizing.backend == "vllm"
+        self._weights: _Weights | None = None
         self._owner = self._connected = self._unsent = self._evaluation_comes_first = False
         self._evaluation: Future[Any] | None = None
         self._paused_seconds = 0.0
@@ -51,14 +60,20 @@ class Rollouts:
         if self._owner:
             self._process.close()
 
-    def publish(self, gather: Callable[[], Iterator[Bucket]], version: int) -> None:
+    def publish(
+        self,
+        gather: Callable[[], Iterator[Bucket]],
+        version: int,
+        check: Callable[[RankBatch], None] = lambda replies: None,
+    ) -> None:
         """Returns once the sampler uses the weights, unless an evaluation still needs the old.
 
-        They are then sent as it ends. A new actor has them gathered again.
+        They are then sent as it ends. A restarted actor has them gathered again, and serves only
+        after `check` has seen a few of its replies without raising.
         """
         with suppress(Stopped):
             self._connect()
-            self._weights, self._unsent = (gather, version), True
+            self._weights, self._unsent = _Weights(gather, version, check), True
             if not on_first_rank(self._is_evaluating):
                 self._send_weights()
 
@@ -70,7 +85,7 @@ class Rollouts:
     def next_step(self, cursor: Cursor, ranks: int) -> Step:
         """This rank's part of the step after `cursor`."""
         self._connect()
-        if not self._weights or self._weights[1] != cursor.step:
+        if not self._weights or self._weights.version != cursor.step:
             raise RolloutError(
                 f"step {cursor.step + 1} was asked for, but the sampler has not been given the "
                 f"weights of step {cursor.step}; publish them after every step"
@@ -94,10 +109,10 @@ class Rollouts:
         outcome: Future[Any] = Future()
         self._evaluation, self._evaluation_comes_first = outcome, before_next_step
 
-        def accept(call: Future[Any]) -> None:
+        def accept(done: Future[Any]) -> None:
             if not self._stopping():  # The signal may have reached the workers too, and spoilt it.
-                error = call.exception()
-                outcome.set_exception(error) if error else outcome.set_result(call.result())
+                error = done.exception()
+                outcome.set_exception(error) if error else outcome.set_result(done.result())
 
         if self._owner:
             self._process.submit("evaluate").add_done_callback(accept)
@@ -124,12 +139,12 @@ class Rollouts:
 
     def _call(self, submit: Callable[[], Any]) -> Any:
         """Gives the first rank the result. All hear from it often, so silence is a fault."""
-        call: Any = self._process.watch(submit()) if self._owner else None
+        pending: Any = self._process.watch(submit()) if self._owner else None
 
         def poll() -> tuple[bool, bool]:
             process = self._process
             patience = process.stall_seconds if self._connected else process.start_seconds
-            done = process.poll(call, patience, self._evaluation if self._unsent else None)
+            done = process.poll(pending, patience, self._evaluation if self._unsent else None)
             needed = process.health.wants_weights and not done
             if self._unsent:  # A new actor can wait for the evaluation, unless that waits for it.
                 needed = not self._is_evaluating() or (needed and not process.health.serving)
@@ -140,11 +155,11 @@ class Rollouts:
             if wanted and self._weights:
                 self._send_weights()
             if done:
-                return call and call.result()
+                return pending and pending.result()
 
     def _send_weights(self) -> None:
         assert self._weights
-        gather, version = self._weights
+        gather, version, check = self._weights
         buckets, self._unsent = gather(), False
 
         def send() -> float:
@@ -156,3 +171,18 @@ class Rollouts:
         if not self._owner:
             deque(buckets, maxlen=0)
         self._paused_seconds += on_first_rank(send)
+        while self._has_actors and self._check_restarted_actor(check):
+            pass
+
+    def _check_restarted_actor(self, check: Callable[[RankBatch], None]) -> bool:
+        """Return whether an actor was waiting. The trainer still has the weights that it sent."""
+        batches: list[RankBatch] = []
+
+        def sample() -> str | None:
+            actor, batches[:] = call(self._process, "sample_restarted_actor", get_world_size())
+            return actor
+
+        if actor := on_first_rank(sample):
+            check(dealt_by_first_rank(lambda: batches))
+            on_first_rank(lambda: call(self._process, "admit_actor", actor))
+        return bool(actor)

@@ -12,13 +12,14 @@ import torch
 from safetensors import safe_open
 
 from open_rl.episode import Episode
+from open_rl.errors import ActorError, says_out_of_gpu_memory
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.onednn import use_onednn
 from open_rl.model.source import ModelSource
 from open_rl.rollout import grouped_attention
 from open_rl.rollout.grouped_attention import GroupCache
 from open_rl.rollout.prefix_cache import PrefixCache
-from open_rl.rollout.sampler import Health, Home, Sampling
+from open_rl.rollout.sampler import OUT_OF_MEMORY, Health, Home, Sampling
 
 
 @dataclass
@@ -121,6 +122,8 @@ class EmbeddedSampler:
                     self._thread.submit(self._step, groups)
                 )
             except Exception as error:
+                if says_out_of_gpu_memory(str(error)):
+                    error = ActorError(f"the embedded sampler {OUT_OF_MEMORY}")
                 for request in (request for group in groups for request in group.requests):
                     request.done.set_exception(error)
                 groups = []

@@ -7,6 +7,11 @@ import numpy as np
 
 from open_rl.episode import Episode
 
+OUT_OF_MEMORY = (
+    "ran out of GPU memory. Lower actor.kv_cache_gib or actor.max_requests, or stop other programs "
+    "on its GPU"
+)
+
 
 @dataclass(frozen=True)
 class Sampling:

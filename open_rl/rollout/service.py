@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from open_rl.batch import RankBatch
+import numpy as np
+
+from open_rl.batch import RankBatch, rank_batches
 from open_rl.cluster.nodes import Node
 from open_rl.envs.turns import Limits
 from open_rl.errors import ActorError, NoSignalError
@@ -25,6 +27,9 @@ from open_rl.rollout.step_batches import step_batches
 from open_rl.rollout.stream import Cursor, RolloutStream, StepGroups
 from open_rl.rollout.vllm_server import Server, start_server, users_server
 from open_rl.sizing import Sizing
+
+# The parity check of a restarted actor takes this many replies, of at most this many tokens.
+_CHECKED_REPLIES, _CHECKED_TOKENS = 32, 128
 
 
 @dataclass
@@ -53,8 +58,11 @@ class RolloutService:
         self._sampler: Any
         if starts:
             _allow_many_connections()
-            pool = ActorPool(starts, self._config.actor, sizing.transfer, preloaded=not plan.train)
-            self._sampler, self.join_group = pool, pool.join_group
+            trains = bool(plan.train)
+            pool = ActorPool(
+                starts, self._config.actor, sizing.transfer, preloaded=not trains, checked=trains
+            )
+            self._sampler, self.join_group, self.admit_actor = pool, pool.join_group, pool.admit
         else:
             from open_rl.rollout.embedded import EmbeddedSampler
 
@@ -84,6 +92,20 @@ class RolloutService:
         if self._stream and not self._lockstep:  # Or it would share batches with an evaluation.
             self._stream.wake()
         return paused
+
+    async def sample_restarted_actor(self, ranks: int) -> tuple[str | None, list[RankBatch]]:
+        """Return an actor that awaits its parity check, if any, and each rank's replies of it."""
+        rollout, model, trainer = self._config.rollout, self._plan.model, self._sizing.trainer
+        prompt = self._plan.train[0].prompt_ids
+        if not len(prompt):  # An environment writes it. Any context serves to compare logprobs.
+            prompt = np.array(model.stop_ids[:1])
+        tokens = min(rollout.max_tokens, _CHECKED_TOKENS)
+        sampling = Sampling(tokens, model.stop_ids, rollout.temperature)
+        actor, replies = await self._sampler.sample_unchecked(prompt, sampling, _CHECKED_REPLIES)
+        if actor is None:
+            return None, []
+        layout: dict[str, Any] = {"ranks": ranks, "pad": trainer.compile}
+        return actor, rank_batches(replies, [0.0] * len(replies), trainer.pack_length, **layout)
 
     async def next_step(self, cursor: Cursor, ranks: int) -> list[Step]:
         """The step after `cursor`. The first call starts the stream there."""

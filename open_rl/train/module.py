@@ -14,7 +14,7 @@ from olmo_core.nn.transformer import TransformerActivationCheckpointingMode
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from open_rl.batch import Minibatch, rank_batches
+from open_rl.batch import Minibatch, RankBatch, rank_batches
 from open_rl.cluster.ranks import collected_by_first_rank
 from open_rl.config import Config
 from open_rl.episode import Episode
@@ -27,6 +27,7 @@ from open_rl.model.weights import load_hf_weights, module_names
 from open_rl.objective.loss import Loss
 from open_rl.packing import PackedBatch
 from open_rl.sizing.memory import TrainerSizing
+from open_rl.train.gpu_memory import explaining_out_of_memory, limit_gpu_memory
 from open_rl.train.optimizer import Optimizer, learning_rate
 from open_rl.train.passes import Passes, Scorer, TokenGaps
 
@@ -34,12 +35,14 @@ from open_rl.train.passes import Passes, Scorer, TokenGaps
 class GRPOTrainModule(TrainModule):
     """Trains on the batches of `rank_batches`. On several ranks, with FSDP2 or HSDP."""
 
+    @explaining_out_of_memory()
     def __init__(self, config: Config, source: ModelSource, sizing: TrainerSizing) -> None:
         super().__init__()
         self.config, self.sizing, self._loss = config, sizing, Loss(config)
         self.device = torch.device(sizing.device)
         self.compute_dtype: torch.dtype = getattr(torch, sizing.precision)
-        self._mesh = _mesh(sizing, config.resources.timeout) if get_world_size() > 1 else None
+        limit_gpu_memory(sizing.memory_limit)
+        self._mesh = self._join_mesh() if get_world_size() > 1 else None
         self.policy = self._build(source, trained=True)
         self._frozen: dict[str, Scorer] = {}
         if config.objective.kl_coef:
@@ -56,6 +59,12 @@ class GRPOTrainModule(TrainModule):
         self._updates: list[Minibatch] = []
         self._metrics: dict[str, float] = {}
 
+    def _join_mesh(self) -> DeviceMesh:
+        mesh = device_mesh(self.sizing)
+        for group in mesh.get_all_groups():
+            group.set_timeout(timedelta(seconds=self.config.resources.timeout))
+        return mesh
+
     def _build(self, source: ModelSource, *, trained: bool) -> Policy:
         policy, lora = Policy(source, self.compute_dtype), self.config.lora
         if lora or not trained:
@@ -63,8 +72,7 @@ class GRPOTrainModule(TrainModule):
         if lora and trained:
             add_adapters(policy, lora, module_names(lora.targets))
             policy.adapter_scale = lora.alpha / lora.rank
-        # Before the checkpoint wrappers go on: compiling one with FSDP's hooks inside it would
-        # fall back to eager mode, where FlexAttention holds every score at once.
+        # Only the blocks themselves are compiled, so this precedes the checkpoint wrappers.
         if self.sizing.compile:
             policy.apply_compile()
         elif self.compute_dtype == torch.float32:
@@ -77,22 +85,27 @@ class GRPOTrainModule(TrainModule):
             )
         if self._mesh is not None:
             policy.apply_fsdp(self._mesh, param_dtype=self.compute_dtype)
-        load_hf_weights(policy, self.device, self.config.seed)
+        self._load_weights(policy)
         return policy
+
+    def _load_weights(self, policy: Policy) -> None:
+        load_hf_weights(policy, self.device, self.config.seed)
 
     def _without_adapters(self, pack: PackedBatch, temperature: float) -> Any:
         with adapters_off(self.policy):
             return self.policy(pack, temperature)
 
     def on_attach(self) -> None:
-        """Compiles while the actors start."""
+        """Compile every pass on a pack of the greatest length, while the actors start."""
         if self.sizing.compile:
             length = self.sizing.pack_length
             full = Episode(np.zeros(1), np.zeros(length - 1), np.zeros(length - 1))
-            self.measure(rank_batches([full], [0.0], length)[0], backward=True)
+            (batch,) = rank_batches([full], [0.0], length)
+            self.measure(batch)
+            self.measure(batch, backward=True)
             self.zero_grads()
-            torch.cuda.empty_cache()  # An actor on this GPU may not have taken its share yet.
 
+    @explaining_out_of_memory()
     def measure(self, batch: Any, *, backward: bool = False) -> dict[str, float]:
         """The metrics of the loss, for a batch of one minibatch."""
         (whole,) = batch["minibatches"]
@@ -102,6 +115,7 @@ class GRPOTrainModule(TrainModule):
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self.accumulate_gradients(batch)
 
+    @explaining_out_of_memory()
     def accumulate_gradients(self, batch: Any) -> dict[str, float]:
         """Adds the gradient of the first minibatch, and returns its metrics over all ranks.
 
@@ -113,17 +127,25 @@ class GRPOTrainModule(TrainModule):
         later = [minibatch for minibatch in later if minibatch.token_counts.any()]
         self._updates = [first, *later] * (objective.epochs if batch["token_counts"].any() else 1)
         self._passes = Passes(batch, self.policy, self._frozen, self._loss, self.config)
-        for minibatch in later:
-            self._passes.fix_old_logprobs(minibatch)
+        # The weights will have moved by the turn of a later minibatch.
+        for minibatch in later if objective.ratio_to == "trainer" else ():
+            self._passes.score(minibatch)
         self._metrics = self._passes.run(first, backward=bool(first.token_counts.any()))
         self._metrics["tokens/trained"] = int(batch["token_counts"].sum())
         if not self.config.supervised:
             self._metrics |= self._passes.parity()
         return self._metrics
 
-    def token_gaps(self) -> TokenGaps:
-        """For the tokens that this step has scored so far. The first rank gets all ranks'."""
-        by_rank = collected_by_first_rank(self._passes.token_gaps())
+    @explaining_out_of_memory()
+    def token_gaps(self, batch: RankBatch | None = None) -> TokenGaps:
+        """Return the gaps of `batch` or, by default, of the tokens that this step has scored.
+
+        The first rank gets those of all ranks.
+        """
+        if batch:
+            passes = Passes(batch, self.policy, {}, self._loss, self.config)
+            passes.score(*batch["minibatches"])
+        by_rank = collected_by_first_rank((passes if batch else self._passes).token_gaps())
         return TokenGaps(*map(np.concatenate, zip(*by_rank, strict=True)))
 
     def optim_step(self) -> None:
@@ -131,6 +153,7 @@ class GRPOTrainModule(TrainModule):
         for name, value in self.apply_gradients(lr).items():
             self.record_metric(name, value)
 
+    @explaining_out_of_memory()
     def apply_gradients(self, lr: float) -> dict[str, float]:
         """Makes every update of the step, and returns the means of their metrics.
 
@@ -182,12 +205,9 @@ class GRPOTrainModule(TrainModule):
         return None
 
 
-def _mesh(sizing: TrainerSizing, timeout: float) -> DeviceMesh:
+def device_mesh(sizing: TrainerSizing) -> DeviceMesh:
     ranks = get_world_size()
     shards = sizing.shard_degree or ranks
     shape = {MeshDimName.dp_replicate: ranks // shards, MeshDimName.dp_shard: shards}
     shape = {MeshDimName.dp: ranks} if shards == ranks else shape
-    mesh = init_device_mesh(sizing.device, tuple(shape.values()), mesh_dim_names=tuple(shape))
-    for group in mesh.get_all_groups():
-        group.set_timeout(timedelta(seconds=timeout))
-    return mesh
+    return init_device_mesh(sizing.device, tuple(shape.values()), mesh_dim_names=tuple(shape))

@@ -53,9 +53,9 @@ class Passes:
         self._gaps: dict[int, Tensor] = {}
 
     @torch.no_grad()
-    def fix_old_logprobs(self, minibatch: Minibatch) -> None:
-        """For a minibatch whose turn comes once the weights have moved."""
-        for number in minibatch.packs if self._config.objective.ratio_to == "trainer" else ():
+    def score(self, minibatch: Minibatch) -> None:
+        """Record the minibatch's gaps and old logprobs at the present weights."""
+        for number in minibatch.packs:
             self._score(number, minibatch)
 
     def run(self, minibatch: Minibatch, *, backward: bool) -> dict[str, float]:

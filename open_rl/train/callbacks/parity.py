@@ -6,41 +6,98 @@ from typing import Any
 import numpy as np
 from olmo_core.train.callbacks import Callback
 
+from open_rl.batch import RankBatch
 from open_rl.cluster.ranks import on_first_rank
-from open_rl.errors import ParityError
+from open_rl.errors import ActorError, ParityError
 
 # Rounding gives gaps near 1e-5 in float32, so there the worst token decides. In bfloat16 one
 # token in many thousands is far off in a healthy run, so the limit applies to the 98th percentile.
 _LIMITS = {"float32": (0.02, 1.0), "bfloat16": (0.5, 0.98)}
+# The signed mean gap estimates minus the KL divergence from sampler to trainer. Rounding makes it
+# about 0.001. Top-p, top-k or another temperature make it 0.01 or more, with no large gap at all.
+_MEAN_LIMIT = 0.005
+_STANDARD_ERRORS = 3
+# The standard error of fewer tokens is itself too uncertain.
+_FEWEST_TOKENS = 100
 
 
 @dataclass
 class ParityCallback(Callback):
-    """Judges the first step of each launch: only then is every sample from the current weights."""
+    """Judges the first step of each launch: only then is every sample from the current weights.
+
+    It also judges a few replies of each restarted actor, which `WeightSyncCallback` brings to it.
+    """
 
     max_gap: float | None = None
     _checked: bool = False
 
     def pre_optim_step(self) -> None:
         if not self._checked:
-            module: Any = self.trainer.train_module
-            gaps, _, _, positions = module.token_gaps()
-            self._checked = on_first_rank(lambda: self._check(module, gaps, positions))
+            gaps, _, _, positions = self._module.token_gaps()
+            self._checked = on_first_rank(lambda: self._check_first_step(gaps, positions))
 
-    def _check(self, module: Any, gaps: np.ndarray, positions: np.ndarray) -> bool:
-        """Returns whether there was anything to check."""
-        limit, quantile = _LIMITS[module.sizing.precision]
-        # Dividing logits by a low temperature magnifies their rounding.
-        limit = self.max_gap or limit / min(1.0, module.config.rollout.temperature)
-        if len(gaps) and not np.quantile(np.abs(gaps), quantile) <= limit:
+    def check_restarted_actor(self, replies: RankBatch) -> None:
+        """Raise an ActorError, after which the run saves a checkpoint, if the replies are off."""
+        gaps, _, _, positions = self._module.token_gaps(replies)
+
+        def check() -> None:
+            if fault := self._disagreement(gaps, positions):
+                raise ActorError(
+                    f"a restarted actor disagrees with the trainer about the same weights: {fault} "
+                    "None of its samples were used."
+                )
+
+        on_first_rank(check)
+
+    @property
+    def _module(self) -> Any:
+        return self.trainer.train_module
+
+    def _check_first_step(self, gaps: np.ndarray, positions: np.ndarray) -> bool:
+        """Return whether there was anything to check."""
+        if len(gaps) and (fault := self._disagreement(gaps, positions)):
             raise ParityError(
                 f"the trainer and the sampler disagree about the same weights at step {self.step}: "
-                f"{np.mean(~(np.abs(gaps) <= limit)):.1%} of {len(gaps):,} logprobs differ by more "
-                f"than {limit:.3g}, the worst by {np.abs(gaps).max():.3g}. "
-                f"{diagnose(gaps, positions, limit)} No update was made. "
-                "If the gap is expected, raise trainer.max_logprob_gap."
+                f"{fault} No update was made. If the gap is expected, raise "
+                "trainer.max_logprob_gap."
             )
         return bool(len(gaps))
+
+    def _disagreement(self, gaps: np.ndarray, positions: np.ndarray) -> str | None:
+        precision, temperature = self._module.sizing.precision, self._module.config.temperature
+        return disagreement(gaps, positions, precision, temperature, self.max_gap)
+
+
+def disagreement(
+    gaps: np.ndarray,
+    positions: np.ndarray,
+    precision: str,
+    temperature: float,
+    max_gap: float | None = None,
+) -> str | None:
+    """Describe how trainer-less-sampler logprobs exceed rounding, or return None if they do not."""
+    default, quantile = _LIMITS[precision]
+    # Dividing logits by a low temperature magnifies their rounding.
+    magnified = 1 / min(1.0, temperature)
+    limit = max_gap or default * magnified
+    if not np.quantile(np.abs(gaps), quantile) <= limit:
+        return (
+            f"{np.mean(~(np.abs(gaps) <= limit)):.1%} of {len(gaps):,} logprobs differ by more "
+            f"than {limit:.3g}, the worst by {np.abs(gaps).max():.3g}. "
+            f"{diagnose(gaps, positions, limit)}"
+        )
+    # A user who has raised the limit expects more than rounding, as from an FP8 cache.
+    if limit > default * magnified or len(gaps) < _FEWEST_TOKENS:
+        return None
+    mean, error = gaps.mean(dtype=np.float64), gaps.std(dtype=np.float64) / len(gaps) ** 0.5
+    if not abs(mean) - _STANDARD_ERRORS * error <= _MEAN_LIMIT * magnified:
+        return (
+            f"over {len(gaps):,} tokens, the trainer's logprob less the sampler's is {mean:+.3g} "
+            f"on average, with a standard error of {error:.2g}, and rounding explains at most "
+            f"{_MEAN_LIMIT * magnified:.3g}. That points to top-p, top-k, a penalty or another "
+            "temperature in the sampler; check actor.vllm_args."
+        )
+    return None
 
 
 def diagnose(gaps: np.ndarray, positions: np.ndarray, limit: float) -> str:

@@ -7,8 +7,11 @@ from typing import Any, ClassVar
 
 from olmo_core.train.callbacks import Callback
 
+from open_rl.batch import RankBatch
 from open_rl.model.weights import hf_buckets
 from open_rl.rollout.client import Rollouts
+from open_rl.train.callbacks.parity import ParityCallback
+from open_rl.train.gpu_memory import explaining_out_of_memory
 
 
 @dataclass
@@ -31,4 +34,13 @@ class WeightSyncCallback(Callback):
 
     def _publish(self) -> None:
         module: Any = self.trainer.train_module
-        self.rollouts.publish(partial(hf_buckets, module.policy, module.compute_dtype), self.step)
+        gather = partial(
+            hf_buckets, module.policy, module.compute_dtype, module.sizing.bucket_bytes
+        )
+        with explaining_out_of_memory():
+            self.rollouts.publish(gather, self.step, self._check_restarted_actor)
+
+    def _check_restarted_actor(self, replies: RankBatch) -> None:
+        for callback in self.trainer.callbacks.values():
+            if isinstance(callback, ParityCallback):
+                callback.check_restarted_actor(replies)
