@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -124,9 +125,10 @@ def _serve(target: str, connection: Connection) -> None:
             os._exit(1)  # A coroutine called sys.exit(), and its callers must not wait for ever.
 
     threading.Thread(target=run_loop, daemon=True).start()
-    while True:
-        call, method, args = connection.recv()
-        answer(call, partial(invoke, method, args))
+    with suppress(EOFError):  # The parent has gone.
+        while True:
+            call, method, args = connection.recv()
+            answer(call, partial(invoke, method, args))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from open_rl.cli import dashboard, on_config, on_data, on_runs, report_page, starter
+from open_rl.cli import dashboard, doctor, on_config, on_data, on_runs, report_page, starter
 from open_rl.errors import OpenRLError
 from open_rl.signals import INTERRUPTED
 from open_rl.terminal import report
@@ -63,6 +63,6 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    for group in (starter, on_config, on_data, on_runs, report_page, dashboard):
+    for group in (starter, doctor, on_config, on_data, on_runs, report_page, dashboard):
         group.add_commands(add)
     return parser

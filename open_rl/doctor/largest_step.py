@@ -1,0 +1,123 @@
+"""Checks that a config's largest step fits, on random weights of its model's real shape."""
+
+import resource
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from olmo_core.distributed.utils import get_local_tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from open_rl.batch import rank_batches
+from open_rl.config import Config
+from open_rl.episode import Episode
+from open_rl.errors import DataError, ModelError
+from open_rl.model.policy import Policy
+from open_rl.model.weights import hf_buckets
+from open_rl.plan import Plan, make_plan
+from open_rl.rollout.ipc_transfer import in_shared_buffer
+from open_rl.sizing import Sizing, size_for, size_run
+from open_rl.sizing.memory import GIB, Gpu, trainer_bytes
+from open_rl.train.gpu_memory import explaining_out_of_memory
+from open_rl.train.module import GRPOTrainModule, device_mesh
+
+
+class StepTimes(NamedTuple):
+    tokens_per_second: float
+    update_seconds: float
+
+
+class _RandomTrainModule(GRPOTrainModule):
+    def _join_mesh(self) -> DeviceMesh:
+        return device_mesh(self.sizing)  # The fake process group takes no timeout.
+
+    def _load_weights(self, policy: Policy) -> None:
+        for parameter in policy.to_empty(device=self.device).parameters():
+            get_local_tensor(parameter.data).normal_(0, 0.02)
+
+
+class FirstRank:
+    """The first rank of a run, by itself. Collectives allocate their memory and send nothing."""
+
+    def __init__(self, plan: Plan, sizing: Sizing) -> None:
+        if (ranks := len(sizing.placement.rank_nodes)) > 1:
+            if sizing.trainer.device == "cuda":
+                torch.cuda.set_device(0)
+            from torch.testing._internal.distributed.fake_pg import FakeStore
+
+            dist.init_process_group(
+                "cpu:fake,cuda:fake", store=FakeStore(), rank=0, world_size=ranks
+            )
+        self._shares_gpu = sizing.transfer == "ipc"
+        self.module = _RandomTrainModule(plan.config, plan.model, sizing.trainer)
+        self.module.on_attach()
+        self._gather_weights()
+
+    def step(self, episodes: Sequence[Episode]) -> StepTimes:
+        module, sizing = self.module, self.module.sizing
+        minibatches = module.config.objective.minibatches
+        (batch,) = rank_batches(
+            episodes,
+            [1.0] * len(episodes),
+            sizing.pack_length,
+            pad=sizing.compile,
+            minibatches=minibatches,
+        )
+        start = time.perf_counter()
+        module.accumulate_gradients(batch)  # It waits for the device, to read its metrics.
+        passed = time.perf_counter()
+        module.apply_gradients(0.0)
+        module.zero_grads()
+        self._gather_weights()
+        tokens = int(batch["minibatches"][0].token_counts.sum())
+        return StepTimes(tokens / (passed - start), time.perf_counter() - passed)
+
+    @explaining_out_of_memory()
+    def _gather_weights(self) -> None:
+        module = self.module
+        buckets = hf_buckets(module.policy, module.compute_dtype, module.sizing.bucket_bytes)
+        deque(in_shared_buffer(buckets) if self._shares_gpu else buckets, maxlen=0)
+
+
+def largest_episodes(plan: Plan, pack_length: int) -> list[Episode]:
+    """Fill two packs of each minibatch, since only the second runs beside all the gradients."""
+    whole, rest = divmod(pack_length, plan.longest_trained)
+    lengths = [plan.longest_trained] * whole + [rest] * (rest > 1)
+    rng, words = np.random.default_rng(0), plan.model.config.vocab_size
+    texts = (rng.integers(words, size=n) for n in lengths * 2 * plan.config.objective.minibatches)
+    return [Episode(ids[:1], ids[1:], np.full(len(ids) - 1, -np.log(words))) for ids in texts]
+
+
+def check_largest_step(config: Config) -> str:
+    try:
+        plan = make_plan(config)
+    except (ModelError, DataError) as error:
+        raise type(error)(
+            f"{error}\nThe doctor downloads nothing. `open-rl check CONFIG` fetches the data and "
+            "the model's description"
+        ) from None
+    wanted = config.resources.gpus_per_node
+    if on_gpu := torch.cuda.device_count() and wanted != 0:
+        # One card stands for each of the run's, so a config for many can be tried on one.
+        sizing = size_for(plan, None, Gpu.first(), wanted or torch.cuda.device_count())
+    else:
+        sizing = size_run(plan, None)
+    times = FirstRank(plan, sizing).step(largest_episodes(plan, sizing.trainer.pack_length))
+    if on_gpu:
+        peak, planned = torch.cuda.max_memory_reserved(), trainer_bytes(plan, sizing.trainer)
+        memory = f"{peak / GIB:.1f} GiB at the trainer's peak, of {planned / GIB:.1f} planned"
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        memory = f"{peak / GIB:.1f} GiB at the trainer's peak"
+    ranks = len(sizing.placement.rank_nodes)
+    alone = f" This was the first of {ranks} ranks alone, with no communication." * (ranks > 1)
+    return (
+        f"{memory}; {times.tokens_per_second:,.0f} tokens/s forward and backward, and "
+        f"{times.update_seconds:.2f} s to update.\n{sizing.describe()}.{alone}"
+    )

@@ -1,0 +1,19 @@
+"""How a check ends, other than by returning what it measured."""
+
+from open_rl.errors import OpenRLError
+
+
+class CheckFailed(OpenRLError):
+    """The check ran to its end, and its result is wrong."""
+
+
+class Skipped(OpenRLError):
+    """The check does not apply to this machine."""
+
+
+def require_within(errors: dict[str, float], limit: float, what: str) -> str:
+    """Describe the errors, and raise if one is above the limit or is NaN."""
+    text = f"{what}: {', '.join(f'{name} {e:.2g}' for name, e in errors.items())} (limit {limit:g})"
+    if not all(error <= limit for error in errors.values()):
+        raise CheckFailed(text)
+    return text

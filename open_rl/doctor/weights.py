@@ -1,0 +1,58 @@
+"""Checks that weights reach real vLLM, by comparing its logprobs with transformers' on the CPU."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from open_rl.config.file import load_config
+from open_rl.doctor.tiny_task import write_tiny_task
+from open_rl.doctor.verdict import Skipped, require_within
+from open_rl.episode import Episode
+from open_rl.model.hf_model import load_hf_model
+from open_rl.plan import make_plan
+from open_rl.records import load_groups, saved_steps
+from open_rl.rollout.client import Rollouts
+from open_rl.rollout.transfer import Bucket
+from open_rl.sizing import size_run
+
+# Both sides compute in float32, whose rounding gives gaps near 1e-5.
+_LIMIT = 1e-3
+
+
+def check_weights(folder: Path, gpus: int) -> str:
+    """Send two sets of weights: by file with no GPU, by IPC with one, and by NCCL with two."""
+    if not (gpus or find_spec("vllm")):
+        raise Skipped("vLLM is not installed, and a CPU run does without it")
+    settings = [
+        "actor.backend=vllm",
+        "trainer.precision=float32",
+        "actor.vllm_args=[--enforce-eager]",
+    ]
+    settings.append(f"resources.gpus_per_node={gpus}")
+    plan = make_plan(load_config(write_tiny_task(folder), settings))
+    model, sizing, gaps = load_hf_model(plan.model.name).requires_grad_(False), size_run(plan), {}
+
+    def buckets() -> Iterator[Bucket]:
+        weights = [(name, w.to(sizing.trainer.device)) for name, w in model.named_parameters()]
+        yield from (dict(weights[:1]), dict(weights[1:]))
+
+    with Rollouts(plan, sizing, folder, folder / "saved") as rollouts:
+        for version, name in enumerate(("first weights", "after an update")):
+            for weight in model.parameters():
+                weight += 0.05 * torch.randn_like(weight)
+            rollouts.publish(buckets, version)
+            rollouts.evaluate()
+            groups = load_groups(saved_steps(folder / "saved/eval/test")[version]).values()
+            gaps[name] = np.max([_gap(model, e) for group in groups for e in group.episodes])
+    return require_within(gaps, _LIMIT, "vLLM's worst logprob gap to transformers")
+
+
+def _gap(model: Any, episode: Episode) -> float:
+    ids, start = torch.from_numpy(episode.token_ids).long(), len(episode.prompt_ids)
+    logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
+    chosen = logprobs.gather(1, ids[start:, None])[:, 0]
+    return float(np.abs(chosen.numpy() - episode.logprobs).max())
