@@ -97,8 +97,3 @@ def real_tokenizers(request):
             )
             (folder / "built").touch()
     return folder
-
-
-@pytest.fixture(scope="module")
-def on_the_cpu():
-    """Every test that is not marked `gpu` is on the CPU, whether or not it asks for this."""

@@ -19,8 +19,6 @@ from open_rl.cluster.nodes import Job, lead_nodes
 from open_rl.config import ResourcesConfig
 from open_rl.errors import ClusterError
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
-
 
 def status_of(url, method, secret):
     request = urllib.request.Request(url, method=method, headers={"Authorization": secret})

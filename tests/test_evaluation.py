@@ -43,7 +43,7 @@ class Script(Callback):
 
 
 @pytest.mark.slow
-def test_training_goes_on_during_an_evaluation(on_the_cpu, tiny_model, tmp_path, caplog):
+def test_training_goes_on_during_an_evaluation(tiny_model, tmp_path, caplog):
     gate = tmp_path / "gate"
     (tmp_path / "env.py").write_text(GATED)
     path = tiny.write_run(

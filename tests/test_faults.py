@@ -13,7 +13,7 @@ import live
 import tiny
 from loopback import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_the_cpu")]
+pytestmark = pytest.mark.slow
 STALLING_REWARD = """
 import time
 def stalling(completions, trainer_state):

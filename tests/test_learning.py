@@ -15,8 +15,6 @@ from open_rl.rollout import transfer
 from open_rl.rollout.service import RolloutService
 from open_rl.rollout.stream import Cursor
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
-
 
 def learn(folder, model, **sections):
     """The held-out reward before and after, and the metrics of each step."""

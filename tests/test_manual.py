@@ -30,7 +30,6 @@ import manual_reader
 from manual import PAGES, ROOT
 from manual_reader import Reader, forked
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # A page, some text of one of its blocks, and the test that reads that block from the page.

@@ -14,7 +14,7 @@ import live
 import tiny
 from loopback import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_the_cpu")]
+pytestmark = pytest.mark.slow
 # Both take as long as chance has it. A third of the groups tie, and are replaced.
 UNSTEADY = """
 import random, time

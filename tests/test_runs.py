@@ -16,7 +16,7 @@ import live
 import reference
 import tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_the_cpu")]
+pytestmark = pytest.mark.slow
 DOCS = Path(__file__).parents[1] / "docs"
 SYNCHRONOUS = {
     "steps": 6,
@@ -40,7 +40,7 @@ def rollouts(run, step, folder=""):
 
 
 @pytest.fixture(scope="module")
-def finished(tiny_model, tmp_path_factory, on_the_cpu):
+def finished(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     config = tiny.write_run(folder, tiny_model("olmo3"), **SYNCHRONOUS, wandb={"mode": "offline"})
     return config, folder / "run", tiny.open_rl("train", config, launcher=tiny.OPEN_RL)

@@ -17,7 +17,7 @@ from open_rl.records import load_gaps, load_groups, saved_steps
 from open_rl.run_dir import RunDir
 from test_dashboard import workspace_patterns
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_the_cpu")]
+pytestmark = pytest.mark.slow
 
 PARTS = """
 def bonus(prompts, log_metric, **_):

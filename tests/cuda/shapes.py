@@ -4,7 +4,9 @@ import json
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 from filelock import FileLock
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import null_gpu
 import tiny
@@ -67,6 +69,23 @@ def folder(name):
         if not config.exists() or config.read_text() != settings:
             tiny.save_tokenizer(path)
             config.write_text(settings)
+    return path
+
+
+def with_zero_weights(name):
+    """Return the shape's folder, with weights in a sparse file that takes no room on the disk."""
+    path = folder(name)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for key, weight in model.named_parameters():
+        start, end = end, end + 2 * weight.numel()
+        header[key] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (path / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
     return path
 
 

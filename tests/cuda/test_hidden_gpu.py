@@ -32,7 +32,7 @@ def test_unmarked():
 )
 def test_only_marked_tests_see_the_gpu(selection, outcome, tmp_path):
     (tmp_path / "test_sample.py").write_text(SAMPLE_TESTS)
-    env = null_gpu.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    env = null_gpu.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="")
     env["PYTHONPATH"] = str(Path(__file__).parents[1])  # The conftest.py there is the one to test.
     command = [sys.executable, "-P", "-m", "pytest", "-p", "conftest", "-m", selection, tmp_path]
     assert outcome in null_gpu.run(env, *command).stdout

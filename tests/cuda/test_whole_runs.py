@@ -15,6 +15,8 @@ LAYOUTS = {
     "one shared GPU": {"gpus": 1, "rank_gpus": [0], "actor_gpu": 0, "engine": "ipc"},
     "three GPUs": {"gpus": 3, "rank_gpus": [0, 1], "actor_gpu": 2, "engine": "nccl"},
 }
+# vLLM has its own code for Qwen3, and runs OLMo 3 on transformers'.
+MODELS = {"ipc": "olmo3", "nccl": "qwen3"}
 
 
 def last_step(run_dir):
@@ -22,13 +24,16 @@ def last_step(run_dir):
     return (run_dir / "metrics.jsonl").read_text().count("\n") - 1
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_a_run_outlives_its_actor_stops_and_resumes(layout, tiny_model, tmp_path):
-    env, run_dir = null_gpu.environment("h100", layout["gpus"]), tmp_path / "run"
+    # OLMo-core's Beaker presets set this, and the null GPU refuses to share such memory.
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    env, run_dir = null_gpu.environment("h100", layout["gpus"], **allocator), tmp_path / "run"
     config = tiny.write_run(
         tmp_path,
-        tiny_model("qwen3"),
+        tiny_model(MODELS[layout["engine"]]),
         steps=100_000,
         resources={"ranks": len(layout["rank_gpus"])},
         rollout={"max_staleness": MAX_STALENESS},
@@ -59,6 +64,7 @@ def test_a_run_outlives_its_actor_stops_and_resumes(layout, tiny_model, tmp_path
     assert len(set(draws := live.draws(run_dir))) == len(draws) == 4 * final_step
 
     log = (run_dir / "logs" / "vllm.log").read_text().lower()
+    assert "unable to save" not in log and "directly load" in log  # It compiled at most once.
     engines = [line for line in log.splitlines() if "creating weight transfer engine" in line]
     assert len(engines) == 3 and all(layout["engine"] in line.split()[-1] for line in engines)
 

@@ -1,0 +1,86 @@
+"""What the trainer does with memory: sharing it with the actor, offloading, and running out."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import null_gpu
+import shapes
+from open_rl.config import OptimConfig
+from open_rl.errors import OpenRLError
+from open_rl.sizing.memory import GIB
+
+
+def update_with_no_actor():
+    """Return the bytes that updates leave behind, and whether the user's setting still holds."""
+    from open_rl.rollout.ipc_transfer import by_cuda_ipc
+
+    nobody = SimpleNamespace(submit=lambda *_: Future(), result=lambda _: 0.0)
+    torch.empty(4 * GIB, dtype=torch.uint8, device="cuda")  # This leaves a free block to reuse.
+    for version in range(3):
+        sizes = (GIB // 2, GIB, GIB // 4)
+        buckets = ({"w": torch.empty(n, dtype=torch.uint8, device="cuda")} for n in sizes)
+        by_cuda_ipc(nobody, buckets, version)
+    left = torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    _ = torch.empty(GIB, device="cuda")
+    return left, any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+@pytest.mark.parametrize("variable", [None, "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_updates_leave_nothing_behind_and_work_beside_expandable_segments(variable):
+    """The null GPU refuses to share an expandable segment, as a container does."""
+    env = null_gpu.environment(**{variable: "expandable_segments:True"} if variable else {})
+    assert null_gpu.call(env, update_with_no_actor) == (0, bool(variable))
+
+
+def offloaded_step():
+    from open_rl.train.optimizer import Optimizer
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(6000, 3000, device="cuda") for _ in range(2)))
+    optimizer, copies, copy = Optimizer(model, OptimConfig(), offload=True), [], torch.Tensor.copy_
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+
+    def note(target, source, non_blocking=False):
+        host = target if target.is_cpu else source
+        copies.append((host.is_pinned(), non_blocking, torch.cuda.current_stream().stream_id))
+        return copy(target, source, non_blocking)
+
+    with patch.object(torch.Tensor, "copy_", note):
+        optimizer.step(1e-3)
+    return copies
+
+
+def test_offloaded_moments_are_pinned_and_copied_on_several_streams_at_once():
+    pinned, non_blocking, streams = zip(
+        *null_gpu.call(null_gpu.environment(), offloaded_step), strict=True
+    )
+    assert all(pinned) and all(non_blocking) and len(set(streams)) > 1
+
+
+def outgrow_the_share():
+    """Return the error, the allocator's peak and its cap, when a pack is far above the plan."""
+    from open_rl.doctor.largest_step import FirstRank, largest_episodes
+    from open_rl.sizing import size_run
+
+    plan = shapes.plan("qwen3-0.6b", trainer={"compile": False})
+    sizing = size_run(plan)
+    rank = FirstRank(plan, sizing)
+    rank.module.sizing = replace(sizing.trainer, pack_length=3 * sizing.trainer.pack_length)
+    with pytest.raises(OpenRLError) as caught:
+        rank.step(largest_episodes(plan, rank.module.sizing.pack_length))
+    assert caught.value.__suppress_context__  # Or a rank's log would end in torch's advice.
+    return caught.value, torch.cuda.max_memory_reserved(), sizing
+
+
+def test_the_trainer_keeps_to_its_share_and_names_the_keys_when_that_runs_out():
+    error, peak, sizing = null_gpu.call(null_gpu.environment("h100"), outgrow_the_share)
+    actor = sizing.actor_gpu_share * null_gpu.CARDS["h100"].memory_bytes
+    assert peak <= sizing.trainer.memory_limit < null_gpu.CARDS["h100"].memory_bytes - actor
+    assert type(error).__name__ == "GpuMemoryError" and "expandable" not in str(error)
+    assert "trainer.pack_length" in str(error) and "actor.kv_cache_gib" in str(error)
