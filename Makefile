@@ -9,7 +9,10 @@ CPU_TORCH := $(if $(PIP_FIND_LINKS),--find-links "$(PIP_FIND_LINKS)",--torch-bac
 PYTEST := .venv-test/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.venv/installed: PACKAGES := $(if $(GPU),--editable ".[vllm]",--editable . $(CPU_TORCH))
+# The tests import a small part of what they install, so Python compiles and keeps just that part.
+unexport PYTHONDONTWRITEBYTECODE
+
+.venv/installed: PACKAGES := --compile-bytecode $(if $(GPU),--editable ".[vllm]",--editable . $(CPU_TORCH))
 # The tests have environments of their own, so that vLLM's CPU build stays out of yours. One always
 # has vLLM's CPU build and the other always its CUDA build, whatever the machine.
 .venv-test/installed: PACKAGES := --editable ".[beaker,openenv,reasoning-gym]" $(CPU_TORCH) \
@@ -72,6 +75,5 @@ soak: .venv-test/installed .venv-cuda/installed
 %/installed: pyproject.toml constraints.txt .python-version
 	test -x $*/bin/$(notdir $(PYTHON)) || $(PYTHON) -m venv --clear $*
 	$*/bin/pip install --quiet uv
-	$*/bin/uv pip install --quiet --python $*/bin/python --compile-bytecode \
-		--constraints constraints.txt $(PACKAGES)
+	$*/bin/uv pip install --quiet --python $*/bin/python --constraints constraints.txt $(PACKAGES)
 	touch $@

@@ -65,7 +65,7 @@ def test_whole_numbers_stay_exact(a, b, c):
         ("1+" * 600 + "1", "at most"),
         ("1/0", "zero"),
         ("(-8)^0.5", "real"),
-        ("sqrt(-1)", "domain"),
+        ("sqrt(-1)", "nonnegative"),
         ("factorial(2.5)", "arguments"),
         ("sqrt(1, 2)", "arguments"),
         ("max(1,000, 5)", "separators"),

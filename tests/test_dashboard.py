@@ -81,7 +81,8 @@ def test_the_workspace_is_laid_out_by_question_and_saved_once(server, command):
     (view,) = server.saved
     assert url == f"{server.url}/me/open-rl?nw={view['name'][3:-2]}\n"
     spec = json.loads(view["spec"])
-    *asked, rollouts = sections_of(spec)
+    *asked, rollouts, hidden = sections_of(spec)
+    assert (hidden["name"], hidden["panels"]) == ("Hidden Panels", [])  # wandb adds this one.
     assert [section["name"] for section in asked] == list(QUESTIONS)
     assert spec["section"]["settings"]["xAxis"] == "step"
     sent = []

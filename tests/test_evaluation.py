@@ -135,7 +135,7 @@ def test_a_stop_keeps_a_result_that_came_before_it(signal_came_first, monkeypatc
     call, asked, logger = Future(), threading.Event(), Mock()
     process = Mock(**{"submit.return_value": call, "poll.return_value": True})
     monkeypatch.setattr(client, "RolloutProcess", lambda *_: process)
-    with open_rl.Rollouts(None, None, None, stopping=asked.is_set) as rollouts:
+    with open_rl.Rollouts(None, Mock(), None, stopping=asked.is_set) as rollouts:
         callback = open_rl.EvalCallback(rollouts, every=5, background=True)
         callback.trainer = Mock(global_step=5, max_steps=9, callbacks={"logger": logger})
         callback.load_state_dict({"evaluated_step": 0})

@@ -10,9 +10,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import reference
 import tiny
-from open_rl import Episode, ModelSource, pack_sequences
+from open_rl import Episode, ModelSource, pack_sequences, packing
 from open_rl.errors import ModelError
 from open_rl.model.attention import FlexKernel
+from open_rl.model.head import TargetHead
 from open_rl.model.policy import Policy
 from open_rl.model.weights import load_hf_weights
 from open_rl.sizing.memory import parameter_count
@@ -106,8 +107,11 @@ def test_flex_tiles_agree_with_evaluating_the_mask(seed, window):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_compiled_flex_blocks_match_sdpa_and_compile_once(tiny_model):
-    """Forward only: FlexAttention has no backward pass on a CPU."""
+def test_compiled_flex_blocks_match_sdpa_and_compile_once(tiny_model, monkeypatch):
+    """On a CPU, FlexAttention has no backward pass, and compiles for one length only."""
+    monkeypatch.setattr(torch._dynamo, "maybe_mark_dynamic", lambda *_: None)
+    monkeypatch.setattr(packing, "padded", lambda tokens, pack_length: pack_length)
+    monkeypatch.setattr(TargetHead, "fuse_kernels", lambda _: None)
     plain, compiled = load_policy(tiny_model("olmo3")), load_policy(tiny_model("olmo3"))
     torch.compiler.reset()  # What earlier tests compiled need not be on disk.
     compiled.apply_compile()

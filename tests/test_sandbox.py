@@ -201,7 +201,8 @@ def test_memory_limit():
     [
         "import os; os.fork()",
         "import subprocess, sys; subprocess.run([sys.executable, '-c', ''])",
-        "import os; os.memfd_create('x')",
+        "import ctypes; libc = ctypes.CDLL(None, use_errno=True)\n"
+        "if libc.memfd_create(b'x', 0) < 0: raise OSError(ctypes.get_errno(), 'memfd_create')",
         "import mmap; mmap.mmap(-1, 4096)",
     ],
 )

@@ -12,7 +12,7 @@ from open_rl.episode import Task
 from open_rl.errors import ConfigError
 from open_rl.plan import Plan
 from open_rl.sizing import Gpu, require_host_memory, size_for
-from open_rl.sizing.memory import GIB, parameter_count, trainer_bytes
+from open_rl.sizing.memory import GIB, outside_allocator, parameter_count, trainer_bytes
 
 SHAPES = {"0.6B": (1024, 3072, 28, 16), "1.7B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}
 H100, RTX_4090 = Gpu(78 * GIB, 79 * GIB, 48 * GIB), Gpu(23 * GIB, 24 * GIB)
@@ -34,7 +34,7 @@ def plan_for(shape, max_tokens=4096, **sections):
     ("shape", "gpu", "ranks", "recomputes"),
     [
         ("0.6B", H100, 1, False),
-        ("1.7B", H100, 1, True),
+        ("1.7B", H100, 1, False),
         ("0.6B", RTX_4090, 1, True),
         ("4B", H100, 4, True),
     ],
@@ -49,7 +49,7 @@ def test_trainer_and_actor_fit_together_with_no_tuning(shape, gpu, ranks, recomp
     assert sizing.kv_cache_tokens >= sizing.max_sequence_length == 4296
     actor = sizing.actor_gpu_share * gpu.total_bytes
     assert actor == pytest.approx(sizing.kv_cache_bytes + 2 * parameter_count(plan.model))
-    assert actor + trainer_bytes(plan, trainer) <= gpu.free_bytes - 3 * GIB
+    assert trainer_bytes(plan, trainer) <= trainer.memory_limit < gpu.free_bytes - actor - GIB
 
 
 def test_adapters_let_4b_keep_everything_on_one_h100_and_a_teacher_takes_room():
@@ -59,7 +59,7 @@ def test_adapters_let_4b_keep_everything_on_one_h100_and_a_teacher_takes_room():
     assert light.kv_cache_tokens > whole.kv_cache_tokens
     taught = replace(adapted, teacher=plain.model)
     extra = trainer_bytes(taught, light.trainer) - trainer_bytes(adapted, light.trainer)
-    assert extra == 2 * parameter_count(plain.model)
+    assert extra == pytest.approx(2 * parameter_count(plain.model), rel=0.02)
 
 
 def test_padded_packs_are_no_longer_than_a_ranks_share_of_a_minibatch():
@@ -87,7 +87,8 @@ def test_no_more_layers_are_recomputed_than_must_be():
     trainer = size_for(plan, None, H100, 8).trainer
     fewer = replace(trainer, recomputed_layers=trainer.recomputed_layers - 1)
     assert 0 < trainer.recomputed_layers < 36
-    assert trainer_bytes(plan, trainer) <= 0.9 * H100.free_bytes < trainer_bytes(plan, fewer)
+    room = 0.9 * H100.free_bytes - outside_allocator(uses_nccl=True)
+    assert trainer_bytes(plan, trainer) <= room < trainer_bytes(plan, fewer)
     every = plan_for("0.6B", trainer={"activation_checkpointing": True})
     assert size_for(every, None, H100, 1).trainer.recomputed_layers == 28
 

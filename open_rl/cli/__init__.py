@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     logging.getLogger().addHandler(logging.NullHandler())  # Libraries warn as they are imported.
+    # On a CPU, torch's CUDA build would warn that it has no GPU to compile extensions for.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     try:
         return args.run(args) or 0
     except OpenRLError as error:

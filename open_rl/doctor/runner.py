@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
@@ -33,13 +32,6 @@ class Outcome(NamedTuple):
     status: str
     detail: str
     seconds: float = 0.0
-
-
-class CheckHost:
-    """Lives in the check's process, and calls the check there."""
-
-    def run(self, target: str, *args: Any) -> str:
-        return resolve_name(target)(*args)
 
 
 class Doctor:
@@ -107,7 +99,9 @@ class Doctor:
 
     def _in_own_process(self, name: str, target: str, *args: Any) -> str:
         log = self._folder / f"{name.replace(' ', '-')}.log"
-        worker = Worker(f"{name} check's", f"{__name__}:CheckHost", log=log, env=_OFFLINE)
+        worker = Worker(
+            f"{name} check's", f"{__package__}.verdict:CheckHost", log=log, env=_OFFLINE
+        )
         self._workers.append(worker)
         try:
             return worker.submit("run", target, *args).result(_SECONDS)

@@ -1,6 +1,16 @@
-"""How a check ends, other than by returning what it measured."""
+"""How a check is called, and how it ends other than by returning what it measured."""
+
+from pkgutil import resolve_name
+from typing import Any
 
 from open_rl.errors import OpenRLError
+
+
+class CheckHost:
+    """Lives in a check's own process, and calls the check there."""
+
+    def run(self, target: str, *args: Any) -> str:
+        return resolve_name(target)(*args)
 
 
 class CheckFailed(OpenRLError):

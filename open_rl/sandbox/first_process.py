@@ -73,15 +73,26 @@ def _prepare(user: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    most = resource.getrlimit(resource.RLIMIT_STACK)[1]
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, most))
+    _deepen_stack()
     os.environ.clear()
     del sys.argv[1:]
     site.setquit()
     sys.set_int_max_str_digits(0)
     for name in _COMMON_MODULES.split():
         __import__(name)
+
+
+def _deepen_stack() -> None:
+    most = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    with suppress(ValueError, AttributeError):
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, most))
+        # Python guards the stack that it started with, and with no /proc it takes that for 4 MB.
+        python = ctypes.pythonapi
+        python.PyThreadState_Get.restype = ctypes.c_void_p
+        top = ctypes.c_size_t.in_dll(ctypes.CDLL(None), "__libc_stack_end").value
+        size = _STACK_BYTES - (1 << 20)  # The arguments and the environment lie above `top`.
+        arguments = map(ctypes.c_void_p, (python.PyThreadState_Get(), top - size, size))
+        python.PyUnstable_ThreadState_SetStackProtection(*arguments)
 
 
 def _check_thread_limit() -> None:

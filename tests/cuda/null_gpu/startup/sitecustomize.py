@@ -4,6 +4,7 @@ Python runs this file as each process on a null GPU starts. A patch is applied r
 module is first imported, so that a process imports nothing that it would not have.
 """
 
+import atexit
 import gc
 import importlib.abc
 import importlib.util
@@ -89,4 +90,6 @@ if os.environ.get("NULL_GPU_WEIGHTLESS") == "1":
     PATCHES["open_rl.model.weights"] = read_no_weights
 
 sys.meta_path.insert(0, PatchOnImport(PATCHES))
-gc.set_threshold(200_000)  # Collecting garbage is a quarter of the time of importing torch.
+# Collecting garbage is a quarter of the time of importing torch, and most of the time of exiting.
+gc.set_threshold(1_000_000)
+atexit.register(gc.freeze)
