@@ -84,7 +84,7 @@ def test_the_workspace_is_laid_out_by_question_and_saved_once(server, command):
     *asked, rollouts, hidden = sections_of(spec)
     assert (hidden["name"], hidden["panels"]) == ("Hidden Panels", [])  # wandb adds this one.
     assert [section["name"] for section in asked] == list(QUESTIONS)
-    assert spec["section"]["settings"]["xAxis"] == "step"
+    assert spec["section"]["workspaceSettings"]["linePlot"]["xAxis"] == "step"
     sent = []
     for section, charts in zip(asked, QUESTIONS.values(), strict=True):
         page = section["flowConfig"]

@@ -31,14 +31,14 @@ POSITIONS = np.arange(1000) % 100
 NOISE = np.random.default_rng(0).normal(size=1000)
 
 
-def check_parity(gaps, precision, max_gap=None):
+def check_parity(gaps, precision, max_gap=None, step=1, **sections):
     callback = ParityCallback(max_gap)
     module = SimpleNamespace(
         token_gaps=lambda: TokenGaps(gaps, None, None, POSITIONS),
         sizing=SimpleNamespace(precision=precision),
-        config=tiny.config(),
+        config=tiny.config(**sections),
     )
-    callback.trainer = SimpleNamespace(train_module=module, global_step=1)
+    callback.trainer = SimpleNamespace(train_module=module, global_step=step)
     callback.pre_optim_step()
 
 
@@ -99,6 +99,14 @@ def test_a_reshaped_sampler_is_caught_by_its_mean_gap(warper, real_logits):
     with pytest.raises(ParityError, match="on average"):
         check_parity(gaps, "bfloat16", max_gap=0.5)
     check_parity(gaps, "bfloat16", max_gap=1)
+
+
+def test_a_resume_allows_for_the_rounding_of_merged_adapters():
+    gaps = 0.02 * NOISE - 0.01
+    check_parity(gaps, "bfloat16", step=50, lora={})
+    for settings in ({"step": 1, "lora": {}}, {"step": 50}):
+        with pytest.raises(ParityError, match="on average"):
+            check_parity(gaps, "bfloat16", **settings)
 
 
 def test_rounding_passes_the_mean_test_however_few_the_tokens(real_logits):

@@ -55,7 +55,8 @@ def require_cards(count: int) -> None:
 
 def require_compiler() -> str:
     """Return the C compiler with which Triton builds the Python modules that launch its kernels."""
-    remedy = "`apt install gcc python3-dev` or `dnf install gcc python3-devel`, or name one in CC"
+    python = f"python{sysconfig.get_python_version()}"
+    remedy = f"`apt install gcc {python}-dev` or `dnf install gcc {python}-devel`, or set CC"
     name = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "gcc"
     command = [name, "-fsyntax-only", "-xc", f"-I{sysconfig.get_config_var('INCLUDEPY')}", "-"]
     try:

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from open_rl.batch import rank_batches
 from open_rl.config import Config
+from open_rl.doctor.verdict import Skipped
 from open_rl.episode import Episode
 from open_rl.errors import DataError, ModelError
 from open_rl.model.policy import Policy
@@ -94,6 +95,8 @@ def largest_episodes(plan: Plan, pack_length: int) -> list[Episode]:
 
 
 def check_largest_step(config: Config) -> str:
+    if (wanted := config.resources.gpus_per_node) and not torch.cuda.device_count():
+        raise Skipped("the config asks for GPUs, and this machine has none")
     try:
         plan = make_plan(config)
     except (ModelError, DataError) as error:
@@ -101,7 +104,6 @@ def check_largest_step(config: Config) -> str:
             f"{error}\nThe doctor downloads nothing. `open-rl check CONFIG` fetches the data and "
             "the model's description"
         ) from None
-    wanted = config.resources.gpus_per_node
     if on_gpu := torch.cuda.device_count() and wanted != 0:
         # One card stands for each of the run's, so a config for many can be tried on one.
         sizing = size_for(plan, None, Gpu.first(), wanted or torch.cuda.device_count())

@@ -1,6 +1,5 @@
 """Runs each check in a process of its own, and prints the report."""
 
-import os
 import shutil
 import tempfile
 import time
@@ -17,6 +16,7 @@ from open_rl.config import Config
 from open_rl.doctor import machine
 from open_rl.doctor.verdict import CheckFailed, Skipped
 from open_rl.errors import OpenRLError
+from open_rl.sizing.memory import GIB
 from open_rl.terminal import say
 from open_rl.worker import Worker
 
@@ -25,7 +25,7 @@ OK, FAILED, SKIPPED = "ok", "FAIL", "skip"
 _SECONDS = 900
 _OFFLINE = LOOPBACK_ONLY | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 # Each check that runs beside others starts several processes, with a CUDA context for each.
-_CORES_PER_CHECK = 2
+_CORES_PER_CHECK, _GPU_BYTES_PER_CHECK = 2, 3 * GIB
 
 
 class Outcome(NamedTuple):
@@ -73,7 +73,11 @@ class Doctor:
             ("attention", no_gpu, f"{__package__}.kernels:check_attention"),
             ("head", broken, f"{__package__}.kernels:check_head"),
         ]
-        pool = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // _CORES_PER_CHECK))
+        at_once = torch.get_num_threads() // _CORES_PER_CHECK  # This follows a scheduler's limit.
+        if not no_gpu:
+            memory = torch.cuda.get_device_properties(0).total_memory
+            at_once = min(at_once, memory // _GPU_BYTES_PER_CHECK)
+        pool = ThreadPoolExecutor(max(1, at_once))
         try:
             for running in [pool.submit(self.check_apart, *check) for check in checks]:
                 running.result()

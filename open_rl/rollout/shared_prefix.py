@@ -15,7 +15,8 @@ from torch import Tensor
 # One program of the kernel takes this many queries: its requests times the heads of one KV head.
 QUERY_ROWS = 64
 _KEYS_PER_STEP, _STAGES = 64, 3
-# One program reads a whole prefix, in about the time in which the whole GPU reads this many.
+# A single program reads each prefix, where vLLM would spread it over the GPU. So sharing is used
+# only if it saves reading this many times the longest prefix.
 _BREAK_EVEN = 8
 
 
@@ -58,7 +59,8 @@ def find_sharing(
     places = torch.arange(len(block_table), device=block_table.device)
     depths = torch.arange(1, block_table.shape[1] + 1, device=block_table.device)
     inside = (depths <= usable[:, None]) & (block_table > 0)
-    # The other entries add 0 to some block. If it were one block, those additions would queue up.
+    # Entries outside a request count for nothing. They get differing ids all the same, because the
+    # GPU would make all the additions to one id wait for each other.
     ids = torch.where(inside, block_table, depths % cache_blocks)
     holders = torch.zeros(cache_blocks, device=ids.device)
     holders = holders.index_add_(0, ids.flatten(), inside.flatten().float())[ids]

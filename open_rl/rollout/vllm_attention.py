@@ -40,8 +40,8 @@ class SharedPrefixAttention(flash_attn.FlashAttentionImpl):
         halves = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
         keys, values = map(flash_attn.canonicalize_singleton_dim_strides, halves)
         starts, table = batch.query_start_loc, batch.block_table[: len(batch.seq_lens)]
-        # The first layer splits the requests for all. Done here, that work is part of vLLM's CUDA
-        # graph, and takes no time from the engine's loop, which limits small models.
+        # The first layer splits the requests, and the others reuse that. It does so on every call,
+        # so that the split is recorded in vLLM's CUDA graph and costs the CPU nothing in a step.
         if getattr(batch, "split_by", self) is self:
             batch.split_by = self
             batch.split = shared_prefix.split_requests(

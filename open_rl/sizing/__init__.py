@@ -187,7 +187,9 @@ def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:
     sizing = Sizing(trainer, placement, longest, requests, cache, cache // token_bytes)
     if gpu is None:
         return sizing
-    if placement.shared:  # A chosen cache may leave less than the estimate, which is then tried.
+    if placement.shared:
+        # The trainer gets what the actor leaves. A cache that the user set cannot push it lower
+        # than its estimate.
         trainer = replace(trainer, memory_limit=max(spare - cache, trainer_bytes(plan, trainer)))
     share, tokens = (weights + cache) / gpu.total_bytes, batch_tokens(gpu, requests)
     return replace(sizing, trainer=trainer, actor_gpu_share=share, batch_tokens=tokens)

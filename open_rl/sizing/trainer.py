@@ -35,10 +35,12 @@ _BUCKET_SHARE = 1 / 64
 
 
 def size_trainer(plan: Plan) -> TrainerSizing:
-    """For one rank that has this machine to itself, whatever the run had."""
-    plan = replace(plan, config=plan.config.model_copy(update={"resources": ResourcesConfig()}))
+    """For one rank that has this machine to itself. It takes a GPU unless the config wants none."""
+    on_gpu = plan.config.resources.gpus_per_node != 0 and torch.cuda.device_count()
+    resources = ResourcesConfig(gpus_per_node=1 if on_gpu else 0)
+    plan = replace(plan, config=plan.config.model_copy(update={"resources": resources}))
     require_usable_gpus(plan.config)
-    gpu = Gpu.first() if torch.cuda.device_count() else None
+    gpu = Gpu.first() if on_gpu else None
     return alone_on(gpu, plan, trainer_options(plan, [0], gpu))
 
 

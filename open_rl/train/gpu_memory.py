@@ -17,7 +17,7 @@ def limit_gpu_memory(limit: int | None) -> None:
     """Cap the first rank's allocator, which would otherwise keep memory that its actor needs."""
     if limit and is_first_rank():
         total = torch.cuda.get_device_properties().total_memory
-        torch.cuda.set_per_process_memory_fraction(limit / total)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))
 
 
 @contextmanager

@@ -127,7 +127,7 @@ class GRPOTrainModule(TrainModule):
         later = [minibatch for minibatch in later if minibatch.token_counts.any()]
         self._updates = [first, *later] * (objective.epochs if batch["token_counts"].any() else 1)
         self._passes = Passes(batch, self.policy, self._frozen, self._loss, self.config)
-        # The weights will have moved by the turn of a later minibatch.
+        # Later minibatches are scored now, before the first update changes the weights.
         for minibatch in later if objective.ratio_to == "trainer" else ():
             self._passes.score(minibatch)
         self._metrics = self._passes.run(first, backward=bool(first.token_counts.any()))

@@ -43,7 +43,9 @@ def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dic
     groups = _groups(files[step])
     try_objective(changed, groups[0].task, list(groups[0].episodes[0].score.parts))
     # These only say how a step is computed, and may be what lets it fit this machine.
-    original = original.model_copy(update={"trainer": changed.trainer})
+    original = original.model_copy(
+        update={"trainer": changed.trainer, "resources": changed.resources}
+    )
 
     # A schedule would give other rates than these if the run has been extended since.
     rates = {n: line.get("optim/lr") for n, line in read_metrics(run_dir.metrics)[0].items()}

@@ -32,6 +32,7 @@ def test_the_doctor_is_not_fooled(tmp_path):
     peak, planned = map(float, re.findall(r"([\d.]+) (?:GiB|planned)", passed["largest step"]))
     assert 2 < peak <= planned
 
-    # The weights were checked in float32, where vLLM's attention is a Triton kernel.
+    # The weights were checked in float32, where vLLM's attention is a Triton kernel. By default
+    # that would multiply in TF32.
     kernels = list((null_gpu.CACHE / "triton").glob("*/kernel_unified_attention*.ptx"))
     assert kernels and not any("tf32" in kernel.read_text() for kernel in kernels)

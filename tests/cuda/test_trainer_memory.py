@@ -68,6 +68,7 @@ def outgrow_the_share():
     from open_rl.doctor.largest_step import FirstRank, largest_episodes
     from open_rl.sizing import size_run
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # The null GPU has no cuDNN.
     plan = shapes.plan("qwen3-0.6b", trainer={"compile": False})
     sizing = size_run(plan)
     rank = FirstRank(plan, sizing)
@@ -84,3 +85,18 @@ def test_the_trainer_keeps_to_its_share_and_names_the_keys_when_that_runs_out():
     assert peak <= sizing.trainer.memory_limit < null_gpu.CARDS["h100"].memory_bytes - actor
     assert type(error).__name__ == "GpuMemoryError" and "expandable" not in str(error)
     assert "trainer.pack_length" in str(error) and "actor.kv_cache_gib" in str(error)
+
+
+def ignore_the_estimate():
+    from open_rl.doctor.largest_step import FirstRank
+    from open_rl.sizing import size_run
+
+    plan = shapes.plan("qwen3-4b", actor={"kv_cache_gib": 1})
+    with pytest.raises(OpenRLError) as caught:
+        FirstRank(plan, size_run(plan))
+    return caught.value
+
+
+def test_a_model_that_is_tried_in_spite_of_the_estimate_ends_in_the_named_error():
+    error = null_gpu.call(null_gpu.environment("4060"), ignore_the_estimate)
+    assert type(error).__name__ == "GpuMemoryError"

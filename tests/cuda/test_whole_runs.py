@@ -15,8 +15,6 @@ LAYOUTS = {
     "one shared GPU": {"gpus": 1, "rank_gpus": [0], "actor_gpu": 0, "engine": "ipc"},
     "three GPUs": {"gpus": 3, "rank_gpus": [0, 1], "actor_gpu": 2, "engine": "nccl"},
 }
-# vLLM has its own code for Qwen3, and runs OLMo 3 on transformers'.
-MODELS = {"ipc": "olmo3", "nccl": "qwen3"}
 
 
 def last_step(run_dir):
@@ -31,9 +29,12 @@ def test_a_run_outlives_its_actor_stops_and_resumes(layout, tiny_model, tmp_path
     # OLMo-core's Beaker presets set this, and the null GPU refuses to share such memory.
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     env, run_dir = null_gpu.environment("h100", layout["gpus"], **allocator), tmp_path / "run"
+    compiles = layout["gpus"] == 1
     config = tiny.write_run(
         tmp_path,
-        tiny_model(MODELS[layout["engine"]]),
+        tiny_model("olmo3"),
+        # One layout covers vLLM's compilation, which is most of the time that it takes to start.
+        actor={"vllm_args": [] if compiles else ["--enforce-eager"]},
         steps=100_000,
         resources={"ranks": len(layout["rank_gpus"])},
         rollout={"max_staleness": MAX_STALENESS},
@@ -64,7 +65,8 @@ def test_a_run_outlives_its_actor_stops_and_resumes(layout, tiny_model, tmp_path
     assert len(set(draws := live.draws(run_dir))) == len(draws) == 4 * final_step
 
     log = (run_dir / "logs" / "vllm.log").read_text().lower()
-    assert "unable to save" not in log and "directly load" in log  # It compiled at most once.
+    # vLLM saved what it compiled, for OLMo 3 too, and the later actors loaded it.
+    assert "unable to save" not in log and ("directly load" in log) == compiles
     engines = [line for line in log.splitlines() if "creating weight transfer engine" in line]
     assert len(engines) == 3 and all(layout["engine"] in line.split()[-1] for line in engines)
 

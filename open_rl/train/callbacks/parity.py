@@ -44,7 +44,8 @@ class ParityCallback(Callback):
             if fault := self._disagreement(gaps, positions):
                 raise ActorError(
                     f"a restarted actor disagrees with the trainer about the same weights: {fault} "
-                    "None of its samples were used."
+                    "None of its samples were used. If the gap is expected, raise "
+                    "trainer.max_logprob_gap."
                 )
 
         on_first_rank(check)
@@ -64,40 +65,36 @@ class ParityCallback(Callback):
         return bool(len(gaps))
 
     def _disagreement(self, gaps: np.ndarray, positions: np.ndarray) -> str | None:
-        precision, temperature = self._module.sizing.precision, self._module.config.temperature
-        return disagreement(gaps, positions, precision, temperature, self.max_gap)
+        """Describe how trainer-less-sampler logprobs exceed rounding, if they do."""
+        config, precision = self._module.config, self._module.sizing.precision
+        default, quantile = _LIMITS[precision]
+        # Dividing logits by a low temperature magnifies their rounding.
+        magnified = 1 / min(1.0, config.temperature)
+        limit = self.max_gap or default * magnified
+        if not np.quantile(np.abs(gaps), quantile) <= limit:
+            return (
+                f"{np.mean(~(np.abs(gaps) <= limit)):.1%} of {len(gaps):,} logprobs differ by more "
+                f"than {limit:.3g}, the worst by {np.abs(gaps).max():.3g}. "
+                f"{diagnose(gaps, positions, limit)}"
+            )
+        # The two policies really differ if trained adapters are rounded into the sampler's weights,
+        # or if the user has raised the limit, as for an FP8 cache.
+        rounds_adapters = config.lora and precision == "bfloat16" and self.step > 1
+        if rounds_adapters or limit > default * magnified or len(gaps) < _FEWEST_TOKENS:
+            return None
+        return _biased_mean(gaps, _MEAN_LIMIT * magnified)
 
 
-def disagreement(
-    gaps: np.ndarray,
-    positions: np.ndarray,
-    precision: str,
-    temperature: float,
-    max_gap: float | None = None,
-) -> str | None:
-    """Describe how trainer-less-sampler logprobs exceed rounding, or return None if they do not."""
-    default, quantile = _LIMITS[precision]
-    # Dividing logits by a low temperature magnifies their rounding.
-    magnified = 1 / min(1.0, temperature)
-    limit = max_gap or default * magnified
-    if not np.quantile(np.abs(gaps), quantile) <= limit:
-        return (
-            f"{np.mean(~(np.abs(gaps) <= limit)):.1%} of {len(gaps):,} logprobs differ by more "
-            f"than {limit:.3g}, the worst by {np.abs(gaps).max():.3g}. "
-            f"{diagnose(gaps, positions, limit)}"
-        )
-    # A user who has raised the limit expects more than rounding, as from an FP8 cache.
-    if limit > default * magnified or len(gaps) < _FEWEST_TOKENS:
-        return None
+def _biased_mean(gaps: np.ndarray, limit: float) -> str | None:
     mean, error = gaps.mean(dtype=np.float64), gaps.std(dtype=np.float64) / len(gaps) ** 0.5
-    if not abs(mean) - _STANDARD_ERRORS * error <= _MEAN_LIMIT * magnified:
-        return (
-            f"over {len(gaps):,} tokens, the trainer's logprob less the sampler's is {mean:+.3g} "
-            f"on average, with a standard error of {error:.2g}, and rounding explains at most "
-            f"{_MEAN_LIMIT * magnified:.3g}. That points to top-p, top-k, a penalty or another "
-            "temperature in the sampler; check actor.vllm_args."
-        )
-    return None
+    if abs(mean) - _STANDARD_ERRORS * error <= limit:
+        return None
+    return (
+        f"over {len(gaps):,} tokens, the trainer's logprob less the sampler's is {mean:+.3g} on "
+        f"average, with a standard error of {error:.2g}, and rounding explains at most "
+        f"{limit:.3g}. That points to top-p, top-k, a penalty or another temperature in the "
+        "sampler; check actor.vllm_args."
+    )
 
 
 def diagnose(gaps: np.ndarray, positions: np.ndarray, limit: float) -> str:
