@@ -34,7 +34,7 @@ def plan_for(shape, max_tokens=4096, **sections):
     ("shape", "gpu", "ranks", "recomputes"),
     [
         ("0.6B", H100, 1, False),
-        ("1.7B", H100, 1, False),
+        ("1.7B", H100, 1, True),
         ("0.6B", RTX_4090, 1, True),
         ("4B", H100, 4, True),
     ],

@@ -13,6 +13,8 @@ _LOGITS_SHARE = 0.02
 _CONTEXT_BYTES = 0.8 * GIB
 # vLLM records a CUDA graph for every eighth batch size, and each holds every layer's kernels.
 _GRAPH_BYTES_PER_LAYER_AND_REQUEST = 40_000
+# vLLM's allocator also keeps the blocks that it has freed.
+_ALLOCATOR_MARGIN = 1.35
 
 
 def default_requests(plan: Plan, gpu: Gpu) -> int:
@@ -33,4 +35,4 @@ def actor_overhead(plan: Plan, precision: Precision, gpu: Gpu, requests: int, bu
     activations = batch_tokens(gpu, requests) * per_token
     logits = requests * config.vocab_size * _LOGIT_BYTES
     graphs = config.num_hidden_layers * requests * _GRAPH_BYTES_PER_LAYER_AND_REQUEST
-    return int(_CONTEXT_BYTES + graphs + activations + logits + bucket)
+    return int(_CONTEXT_BYTES + graphs + _ALLOCATOR_MARGIN * (activations + logits + bucket))

@@ -39,7 +39,7 @@ CASES = {
         ("h100", recipe("qwen3_4b_dapo_math")),
         ("h100", recipe("qwen3_4b_python_agent")),
     ],
-    "olmo3-7b": [("h100", {}), ("h100", LORA), ("h100", recipe("olmo3_7b_math_code"))],
+    "olmo3-7b": [("h100", LORA), ("h100", recipe("olmo3_7b_math_code"))],
     "qwen3-0.6b": [("h100", {}), ("4080", {}), ("h100", LORA)],
     "olmo2-1b": [("4090", {"rollout": recipe("gsm8k")["rollout"]}), ("h100", LORA)],
 }

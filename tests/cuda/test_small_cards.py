@@ -43,5 +43,6 @@ def test_a_run_ends_within_the_cards_memory(shape, card, sections, tmp_path):
             shutil.rmtree(run_dir / large, ignore_errors=True)
     peaks = [peak.bytes for peak in null_gpu.process_peaks(env)]
     print(output, [f"{peak / 2**30:.2f} GiB" for peak in peaks])
-    # Even if the trainer's peak and the actor's came together, they would fit.
-    assert sum(peaks) <= null_gpu.CARDS[card].memory_bytes
+    # Even if the trainer's peak and the actor's came together, they would fit, with room for the
+    # kernels and CUDA graphs that take no memory on a null GPU.
+    assert sum(peaks) + 0.6 * 2**30 <= null_gpu.CARDS[card].memory_bytes
