@@ -56,7 +56,14 @@ def time_attention(load: Workload) -> dict[str, float]:
         return output
 
     def shared() -> torch.Tensor:
-        sharing, *tails = split_requests(table, lengths, starts, keys, heads)
+        sharing, *tails = split_requests(
+            table,
+            lengths,
+            starts,
+            cache_blocks=len(cache),
+            block_size=_BLOCK,
+            heads_per_kv=heads // keys.shape[2],
+        )
         for _ in range(model.num_hidden_layers):
             output, sums = flash(*tails)
             attend_to_prefixes(query, keys, values, output, sums, starts, table, sharing, scale)

@@ -10,6 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 BLOCK = 16
+CACHE = {"cache_blocks": 4000, "block_size": BLOCK}
 
 
 def random_batch(seed, groups=5, system_blocks=0):
@@ -61,8 +62,8 @@ def test_only_decoding_requests_share_and_each_keeps_its_new_token():
 
     # The last two are a request still in its prompt, and a row that pads a CUDA graph.
     table, lengths = torch.arange(1, 5).repeat(22, 1), torch.tensor([4 * BLOCK] * 21 + [0])
-    starts, keys = torch.tensor([*range(21), 25, 25]), torch.empty(9, BLOCK, 1, 64)
-    sharing, tails, tail_lengths = split_requests(table, lengths, starts, keys, 2)
+    starts = torch.tensor([*range(21), 25, 25])
+    sharing, tails, tail_lengths = split_requests(table, lengths, starts, **CACHE, heads_per_kv=2)
     assert sharing.blocks.tolist() == [3] * 20 + [0, 0]
     assert tails[:21, 0].tolist() == [4] * 20 + [1]
     assert tail_lengths.tolist() == [BLOCK] * 20 + [4 * BLOCK, 0]
@@ -87,7 +88,7 @@ def worst_error(device, dtype, heads, kv_heads, size):
     keys, values = cache.to(device).transpose(1, 2).chunk(2, -1)
     starts = torch.arange(len(table) + 1, dtype=torch.int32, device=device)
     sharing, *tails = shared_prefix.split_requests(
-        table.to(device), lengths.to(device), starts, keys, heads
+        table.to(device), lengths.to(device), starts, **CACHE, heads_per_kv=heads // kv_heads
     )
     assert sharing.blocks.max() > 4
     over_tails = [attend(q, cache, t.cpu(), int(n)) for q, t, n in zip(query, *tails, strict=True)]

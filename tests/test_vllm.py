@@ -159,7 +159,7 @@ def test_the_server_in_the_manual_takes_every_parameter_and_a_run(
     flags += ['--weight-transfer-config={"backend": "file"}', "--enforce-eager", "--block-size=32"]
     flags += ["--worker-extension-cls=open_rl.rollout.vllm_file_engine.WorkerExtension"]
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     entry = ["vllm.entrypoints.launchers.api_server.entry", "--kv-cache-memory-bytes=50000000"]
     server = Job([*entry, *flags], env, tmp_path / "vllm.log", grace=5).start()
 

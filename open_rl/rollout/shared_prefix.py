@@ -32,16 +32,18 @@ class Sharing(NamedTuple):
 
 
 def split_requests(
-    block_table: Tensor, lengths: Tensor, query_starts: Tensor, keys: Tensor, heads: int
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    *,
+    cache_blocks: int,
+    block_size: int,
+    heads_per_kv: int,
 ) -> tuple[Sharing, Tensor, Tensor]:
-    """Return the prefixes, and the block table and the lengths of the tails that they leave.
-
-    `keys` is the cache, [blocks, block size, KV heads, head size], and gives only its shape.
-    """
-    cache_blocks, block_size, kv_heads, _ = keys.shape
+    """Return the prefixes, and the block table and the lengths of the tails that they leave."""
     # Only a decoding request shares, and only the blocks before the one with its new token.
     usable = (lengths - 1) // block_size * (query_starts.diff() == 1)
-    sharing = find_sharing(block_table, usable, cache_blocks, QUERY_ROWS // (heads // kv_heads))
+    sharing = find_sharing(block_table, usable, cache_blocks, QUERY_ROWS // heads_per_kv)
     width = block_table.shape[1]
     columns = torch.arange(width, device=block_table.device) + sharing.blocks[:, None]
     tails = block_table.gather(1, columns.clamp_(max=width - 1))

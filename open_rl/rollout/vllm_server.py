@@ -91,6 +91,8 @@ def start_server(
             env["VLLM_USE_AOT_COMPILE"] = "0"
     else:
         env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # The trainer uses the same cores.
+        # With no threads to bind, the engine needs no worker process, which takes seconds to start.
+        env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         options["worker-extension-cls"] = "open_rl.rollout.vllm_file_engine.WorkerExtension"
         options["block-size"] = 32
         flags.append("--enforce-eager")
