@@ -83,6 +83,8 @@ def environment(
         # A run has several processes already, and a pool of compilers would import torch again.
         "OMP_NUM_THREADS": 1,
         "TORCHINDUCTOR_COMPILE_THREADS": 1,
+        # No kernel runs, so optimising its machine code would only take time.
+        "DISABLE_PTXAS_OPT": 1,
     }
     env = {"HF_HUB_OFFLINE": "1", **os.environ, **_NO_CALLING_OUT}
     for name in ("CUDA_VISIBLE_DEVICES", "PYTHONDONTWRITEBYTECODE"):
