@@ -84,6 +84,7 @@ def measure_cases(shape):
         if dist.is_initialized():
             dist.destroy_process_group()
         gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # One may lie in a large block, and so keep it.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     return results

@@ -17,16 +17,15 @@ def rollout_of(config):
     return {"rollout": yaml.safe_load((CONFIGS / config).read_text())["rollout"]}
 
 
-@pytest.mark.slow
+@pytest.mark.soak  # Each takes minutes, and writes up to 25 GB of checkpoints and exports.
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("shape", "card", "sections"),
     [
         ("smol135m", "4060", rollout_of("quickstart.yaml")),
-        # These write checkpoints and exports of 10 to 25 GB.
-        pytest.param("qwen3-0.6b", "4080", {}, marks=pytest.mark.soak),
-        pytest.param("olmo2-1b", "4090", rollout_of("gsm8k.yaml"), marks=pytest.mark.soak),
-        pytest.param("qwen3-4b", "3090", {"lora": {}}, marks=pytest.mark.soak),
+        ("qwen3-0.6b", "4080", {}),
+        ("olmo2-1b", "4090", rollout_of("gsm8k.yaml")),
+        ("qwen3-4b", "3090", {"lora": {}}),
     ],
 )
 def test_a_run_ends_within_the_cards_memory(shape, card, sections, tmp_path):
