@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -28,16 +28,10 @@ _OFFLINE = LOOPBACK_ONLY | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 _CORES_PER_CHECK, _GPU_BYTES_PER_CHECK = 2, 3 * GIB
 
 
-class Outcome(NamedTuple):
-    status: str
-    detail: str
-    seconds: float = 0.0
-
-
 class Doctor:
     def __init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="open-rl-doctor-"))
-        self._outcomes: dict[str, Outcome] = {}
+        self._failed: list[str] = []
         self._workers: list[Worker] = []
 
     def examine(self, config: Config | None) -> bool:
@@ -51,14 +45,13 @@ class Doctor:
         self._check("compiler", machine.check_compiler)
         self._check("sandbox", machine.check_sandbox)
         self._check_the_loop(gpus, config)
-        failed = [name for name, outcome in self._outcomes.items() if outcome.status == FAILED]
         took = f"in {time.monotonic() - start:.0f} s"
-        if failed:
-            say(f"Failed {took}: {', '.join(failed)}. The logs are in {self._folder}")
+        if self._failed:
+            say(f"Failed {took}: {', '.join(self._failed)}. The logs are in {self._folder}")
         else:
             shutil.rmtree(self._folder)
             say(f"No check failed, {took}." + ("" if gpus else " Nothing ran on a GPU."))
-        return not failed
+        return not self._failed
 
     def _check_the_loop(self, gpus: int, config: Config | None) -> None:
         broken = self._obstacle("driver", "card", "compiler") if gpus else None
@@ -92,7 +85,7 @@ class Doctor:
 
     def _obstacle(self, *needed: str, gpus: int = 1) -> str | None:
         """Return why a check cannot run, if one of those that it needs has failed."""
-        failed = [name for name in needed if self._outcomes[name].status == FAILED]
+        failed = [name for name in needed if name in self._failed]
         if not gpus:
             return "it needs a GPU"
         return f"the {failed[0]} check failed" if failed else None
@@ -128,8 +121,9 @@ class Doctor:
             status, detail = FAILED, str(error)
         except Exception as error:
             status, detail = FAILED, f"{type(error).__name__}: {error}"
-        self._outcomes[name] = outcome = Outcome(status, detail, time.monotonic() - start)
-        head = f"{status:<5} {name:<16} {outcome.seconds:3.0f} s  "
+        if status == FAILED:
+            self._failed.append(name)
+        head = f"{status:<5} {name:<16} {time.monotonic() - start:3.0f} s  "
         # The report gets pasted into bug reports, so it leaves out the user's name.
         detail = detail.replace(f"{Path.home()}/", "~/")
         say(head + detail.replace("\n", "\n" + " " * len(head)))

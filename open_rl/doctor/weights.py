@@ -31,8 +31,8 @@ def check_weights(folder: Path, gpus: int) -> str:
         "actor.backend=vllm",
         "trainer.precision=float32",
         "actor.vllm_args=[--enforce-eager]",
+        f"resources.gpus_per_node={gpus}",
     ]
-    settings.append(f"resources.gpus_per_node={gpus}")
     plan = make_plan(load_config(write_tiny_task(folder), settings))
     model, sizing, gaps = load_hf_model(plan.model.name).requires_grad_(False), size_run(plan), {}
 

@@ -145,7 +145,9 @@ class GRPOTrainModule(TrainModule):
         if batch:
             passes = Passes(batch, self.policy, {}, self._loss, self.config)
             passes.score(*batch["minibatches"])
-        by_rank = collected_by_first_rank((passes if batch else self._passes).token_gaps())
+        else:
+            passes = self._passes
+        by_rank = collected_by_first_rank(passes.token_gaps())
         return TokenGaps(*map(np.concatenate, zip(*by_rank, strict=True)))
 
     def optim_step(self) -> None:
