@@ -73,7 +73,7 @@ soak: .venv-test/installed .venv-cuda/installed
 	.venv-cuda/bin/pytest -s -m soak tests/cuda
 
 %/installed: pyproject.toml constraints.txt .python-version
-	test -x $*/bin/$(notdir $(PYTHON)) || $(PYTHON) -m venv --clear $*
+	test -x $*/bin/pip || $(PYTHON) -m venv $*
 	$*/bin/pip install --quiet uv
 	$*/bin/uv pip install --quiet --python $*/bin/python --constraints constraints.txt $(PACKAGES)
 	touch $@
