@@ -19,7 +19,7 @@ _KERNEL_BYTES, _NCCL_BYTES = GIB // 4, GIB
 # The allocator reserves more than is in use, since a freed block rarely fits the next request.
 # These shares, of the passes' memory and of the weights', cover its peaks from 135M to 7B.
 _PASS_MARGIN, _STATE_MARGIN = 1.05, 1.01
-_WORKSPACE_BYTES = GIB // 8
+_WORKSPACE_BYTES = 3 * GIB // 16
 # Of a GPU of its own, an actor or a rank leaves the rest for what the estimates miss.
 OWN_SHARE = 0.9
 
