@@ -23,8 +23,8 @@ from open_rl.model.weights import hf_buckets
 from open_rl.plan import Plan, make_plan
 from open_rl.rollout.ipc_transfer import in_shared_buffer
 from open_rl.sizing import Sizing, size_for, size_run
+from open_rl.sizing.gpu_memory import explaining_out_of_memory
 from open_rl.sizing.memory import GIB, Gpu, trainer_bytes
-from open_rl.train.gpu_memory import explaining_out_of_memory
 from open_rl.train.module import GRPOTrainModule, device_mesh
 
 

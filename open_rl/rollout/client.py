@@ -19,6 +19,7 @@ from open_rl.rollout.service import Step
 from open_rl.rollout.stream import Cursor
 from open_rl.rollout.transfer import Bucket, call
 from open_rl.sizing import Sizing
+from open_rl.sizing.gpu_memory import explaining_out_of_memory
 
 
 class _Weights(NamedTuple):
@@ -157,6 +158,7 @@ class Rollouts:
             if done:
                 return pending and pending.result()
 
+    @explaining_out_of_memory()
     def _send_weights(self) -> None:
         assert self._weights
         gather, version, check = self._weights

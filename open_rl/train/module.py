@@ -26,8 +26,8 @@ from open_rl.model.teacher import as_teacher, open_teacher
 from open_rl.model.weights import load_hf_weights, module_names
 from open_rl.objective.loss import Loss
 from open_rl.packing import PackedBatch
+from open_rl.sizing.gpu_memory import explaining_out_of_memory, limit_gpu_memory
 from open_rl.sizing.memory import TrainerSizing
-from open_rl.train.gpu_memory import explaining_out_of_memory, limit_gpu_memory
 from open_rl.train.optimizer import Optimizer, learning_rate
 from open_rl.train.passes import Passes, Scorer, TokenGaps
 

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -100,3 +100,27 @@ def ignore_the_estimate():
 def test_a_model_that_is_tried_in_spite_of_the_estimate_ends_in_the_named_error():
     error = null_gpu.call(null_gpu.environment("4060"), ignore_the_estimate)
     assert type(error).__name__ == "GpuMemoryError"
+
+
+def run_out_while_a_restarted_actor_gets_weights():
+    from open_rl.rollout import client
+    from open_rl.rollout.sampler import Health
+
+    process = Mock(health=Health(wants_weights=True), **{"poll.return_value": True})
+    with (
+        patch.object(client, "RolloutProcess", lambda *_: process),
+        client.Rollouts(None, Mock(), None) as rollouts,
+    ):
+        process.send_weights.return_value = 0.0
+        rollouts.publish(lambda: iter([]), 0)
+        # The trainer now waits for a step, and an actor that has come back asks for the weights.
+        process.poll.return_value = False
+        process.send_weights.side_effect = lambda *_: torch.empty(99 * GIB, device="cuda")
+        with pytest.raises(OpenRLError) as caught:
+            rollouts.next_step(Mock(step=0), 1)
+    return caught.value
+
+
+def test_running_out_during_a_wait_ends_in_the_named_error_too():
+    error = null_gpu.call(null_gpu.environment(), run_out_while_a_restarted_actor_gets_weights)
+    assert type(error).__name__ == "GpuMemoryError" and "expandable" not in str(error)

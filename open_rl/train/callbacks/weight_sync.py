@@ -11,7 +11,6 @@ from open_rl.batch import RankBatch
 from open_rl.model.weights import hf_buckets
 from open_rl.rollout.client import Rollouts
 from open_rl.train.callbacks.parity import ParityCallback
-from open_rl.train.gpu_memory import explaining_out_of_memory
 
 
 @dataclass
@@ -37,8 +36,7 @@ class WeightSyncCallback(Callback):
         gather = partial(
             hf_buckets, module.policy, module.compute_dtype, module.sizing.bucket_bytes
         )
-        with explaining_out_of_memory():
-            self.rollouts.publish(gather, self.step, self._check_restarted_actor)
+        self.rollouts.publish(gather, self.step, self._check_restarted_actor)
 
     def _check_restarted_actor(self, replies: RankBatch) -> None:
         for callback in self.trainer.callbacks.values():
