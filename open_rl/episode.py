@@ -73,6 +73,8 @@ class Episode:
     policy_versions: tuple[int, int] = (0, 0)
     # The text of the last turn, less its tool calls.
     completion: str = ""
+    # Whether that turn ended at a limit on tokens. An episode can also be truncated between turns.
+    cut_off: bool = False
     score: Score = field(default_factory=Score)
     # Where a turn's context does not extend the tokens so far, a further sequence begins.
     forks: list["Episode"] = field(default_factory=list)
@@ -144,6 +146,7 @@ class Episode:
             self.forks.append(Episode(turn.prompt_ids, turn.reply_ids, turn.logprobs))
         oldest = (self if self.turns else turn).policy_versions[0]
         self.policy_versions = (oldest, turn.policy_versions[1])
+        self.cut_off = turn.truncated
         self.turns += 1
 
 

@@ -82,7 +82,7 @@ def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
     opened = task.opens_reasoning if episode.opens_reasoning is None else episode.opens_reasoning
     text = OPEN * opened + episode.completion
     prompt = episode.prompt or task.prompt
-    return Reply(text, prompt, episode.length or None, max_tokens)
+    return Reply(text, prompt, episode.length or None, max_tokens, episode.cut_off)
 
 
 def _combine(played: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:

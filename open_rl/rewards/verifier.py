@@ -21,6 +21,8 @@ class Reply:
     # The length of the whole episode after its prompt, and the limit on that, where known.
     tokens: int | None = None
     max_tokens: int | None = None
+    # Whether `text` ends at a limit on tokens, so that the model had more to say.
+    cut_off: bool = False
 
     @property
     def answer(self) -> str:
