@@ -2,6 +2,7 @@
 
 import ast
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,12 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value == [] or value != value  # Tables store a gap as NaN.
+
+
+def column(row: Mapping[str, Any], *names: str) -> Any:
+    """Return the value of the first of these columns that has one, in any letter case."""
+    values = (value for name in names for key, value in row.items() if key.strip().lower() == name)
+    return next((value for value in values if not is_blank(value)), None)
 
 
 def decoded(value: Any) -> Any:

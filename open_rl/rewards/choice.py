@@ -1,16 +1,16 @@
 """The `choice` reward: reads which option of a multiple-choice question a reply picks."""
 
 import re
-import string
 import unicodedata
 from itertools import pairwise
 from typing import Literal
 
-from open_rl.data.cells import decoded
+from open_rl.data.cells import column
+from open_rl.data.options import numeral_labels, options_of
 from open_rl.episode import Score
 from open_rl.errors import DataError
 from open_rl.rewards.math.spelling import BRACES
-from open_rl.rewards.text import accepted_answers, column
+from open_rl.rewards.text import accepted_answers
 from open_rl.rewards.verifier import Reply, Row, Verifier
 
 
@@ -22,25 +22,25 @@ class Choice(Verifier):
 
     def problem(self, row: Row) -> str | None:
         try:
-            return None if self._right_letters(row, _options(row)) else super().problem(row)
+            return None if self._right_letters(row, options_of(row)) else super().problem(row)
         except DataError as error:
             return str(error)
 
     def judge(self, reply: Reply, row: Row) -> Score:
-        options = _options(row)
+        options = options_of(row)
         right = self._right_letters(row, options)
         picked = _letters_of(reply.answer, options) if len(reply.answer.strip()) > 1 else set()
         text = _ENCLOSED.sub(lambda found: _as_letter(found, options), reply.answer)
         # Where the options are unknown, a far letter is more likely a name or a variable.
         last = max(options or right | {"J"})
         picked = picked or {letter for letter in _picked_letters(text) if letter <= last}
-        if not picked and (numerals := _numerals(row)):
+        if not picked and (numerals := numeral_labels(row)):
             picked = _picked_letters(_DIGIT.sub(lambda n: numerals.get(n[0], n[0]), text))
         return Score(float(len(picked) == 1 and picked <= right))
 
     def _right_letters(self, row: Row, options: dict[str, str]) -> set[str]:
         answers = accepted_answers(row) or accepted_answers({"answer": column(row, "answerkey")})
-        numerals = _numerals(row)
+        numerals = numeral_labels(row)
         return {numerals.get(answer) or self._right_letter(answer, options) for answer in answers}
 
     def _right_letter(self, answer: str, options: dict[str, str]) -> str:
@@ -68,36 +68,6 @@ class Choice(Verifier):
             f"the answer {answer!r} is not the {' or '.join(kinds)} of one of the {len(options)} "
             f"options (`first_index` is {self.first_index})"
         )
-
-
-def _numerals(row: Row) -> dict[str, str]:
-    """The letter for each label, in those rows of ARC that are labelled "1", "2" and so on."""
-    value = decoded(column(row, "choices", "options"))
-    labels = value.get("label") if isinstance(value, dict) else None
-    if isinstance(labels, list) and labels == list("123456789")[: len(labels)]:
-        return dict(zip(labels, string.ascii_uppercase, strict=False))
-    return {}
-
-
-def _options(row: Row) -> dict[str, str]:
-    """The text of each option by its letter, if the row has them."""
-    value = decoded(column(row, "choices", "options"))
-    if value is None:
-        return {}
-    labels = string.ascii_uppercase
-    if isinstance(value, dict):
-        if isinstance(value.get("text"), list):  # As in ARC.
-            keys = _numerals(row).values() or value.get("label") or labels
-            value = dict(zip(keys, value["text"], strict=False))
-        value = {str(key).upper(): text for key, text in value.items() if text is not None}
-        if "".join(sorted(value)) != labels[: len(value)]:
-            raise DataError("the options must be labelled A, B, C and so on")
-        value = [value[label] for label in sorted(value)]
-    if not (isinstance(value, list | tuple) and 2 <= len(value) <= len(labels)):
-        raise DataError(f"the options must be a list of 2 to {len(labels)} entries")
-    options = dict(zip(labels, map(str, value), strict=False))
-    bare = {key: re.sub(rf"^\(?{key}[.):]", "", text) for key, text in options.items()}
-    return bare if all(bare[key] != options[key] for key in options) else options
 
 
 def _letters_of(text: str, options: dict[str, str]) -> set[str]:

@@ -4,9 +4,8 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from typing import Any
 
-from open_rl.data.cells import decoded, is_blank
+from open_rl.data.cells import column, decoded
 from open_rl.data.rows import reference_answers
 from open_rl.episode import Score
 from open_rl.rewards.verifier import Reply, Row, Verifier
@@ -30,12 +29,6 @@ class F1(Verifier):
     def judge(self, reply: Reply, row: Row) -> Score:
         tokens = _tokens(reply.answer)
         return Score(max(_f1(tokens, _tokens(answer)) for answer in accepted_answers(row)))
-
-
-def column(row: Row, *names: str) -> Any:
-    """The first of these that has a value, in any letter case."""
-    values = (value for name in names for key, value in row.items() if key.strip().lower() == name)
-    return next((value for value in values if not is_blank(value)), None)
 
 
 def accepted_answers(row: Row) -> list[str]:
