@@ -120,7 +120,7 @@ def _evaluate(args: argparse.Namespace) -> None:
         from open_rl.train.module import GRPOTrainModule
         from open_rl.train.supervised import held_out_losses
 
-        module = GRPOTrainModule(config, plan.model, size_run(plan).trainer)
+        module = GRPOTrainModule(config, plan.model, size_run(plan).trainer, plan.teacher)
         print(json.dumps(held_out_losses(module, plan.eval), indent=2))
         return
     logs = Path(tempfile.mkdtemp(prefix="open-rl-eval-"))

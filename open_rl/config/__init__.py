@@ -180,7 +180,8 @@ class TrainerConfig(Section):
 _RESERVED_VLLM_FLAGS = """
     --api-key --config --dtype --generation-config --gpu-memory-utilization --hf-token --host
     --kv-cache-memory-bytes --load-format --logprobs-mode --max-model-len --max-num-seqs --model
-    --override-generation-config --port --uds --weight-transfer-config --worker-extension-cls
+    --override-generation-config --port --revision --uds --weight-transfer-config
+    --worker-extension-cls
 """.split()  # noqa: SIM905
 
 

@@ -34,7 +34,7 @@ def check_weights(folder: Path, gpus: int) -> str:
         f"resources.gpus_per_node={gpus}",
     ]
     plan = make_plan(load_config(write_tiny_task(folder), settings))
-    model, sizing, gaps = load_hf_model(plan.model.name).requires_grad_(False), size_run(plan), {}
+    model, sizing, gaps = load_hf_model(plan.model).requires_grad_(False), size_run(plan), {}
 
     def buckets() -> Iterator[Bucket]:
         weights = [(name, w.to(sizing.trainer.device)) for name, w in model.named_parameters()]

@@ -60,8 +60,9 @@ def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str
     weights, scale = _saved_weights(checkpoint, description), 0.0
     if any(map(is_adapter, weights)):
         adapter = json.loads(_adapter_config(description))
-        name, scale = adapter["base_model_name_or_path"], adapter["lora_alpha"] / adapter["r"]
-        weights |= _base_weights(name, checkpoint)
+        base = ModelSource.open(adapter["base_model_name_or_path"], revision=adapter["revision"])
+        weights |= _base_weights(base, checkpoint)
+        scale = adapter["lora_alpha"] / adapter["r"]
     with _export(checkpoint, description, out, dtype) as new:
         (new / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         save_torch_state_dict(merged(weights, scale, getattr(torch, dtype)), new)
@@ -86,10 +87,10 @@ def _adapter_config(description: Path) -> bytes:
         raise RunDirError(f"{description / ADAPTER_CONFIG}: {error.strerror}") from None
 
 
-def _base_weights(name: str, checkpoint: Path) -> dict[str, torch.Tensor]:
-    base = dict(load_hf_model(name).requires_grad_(False).named_parameters())
+def _base_weights(source: ModelSource, checkpoint: Path) -> dict[str, torch.Tensor]:
+    base = dict(load_hf_model(source).requires_grad_(False).named_parameters())
     (saved,) = load_keys(checkpoint / "model_and_optim", ["base"])
-    require_same_base(name, saved, fingerprint(base))
+    require_same_base(source.name, saved, fingerprint(base))
     return base
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from open_rl.config import LoraConfig
 from open_rl.errors import ModelError
+from open_rl.model.source import ModelSource
 
 ADAPTER_CONFIG = "adapter_config.json"
 _A, _B = ".lora_A.weight", ".lora_B.weight"
@@ -27,11 +28,11 @@ def _peft_config(config: LoraConfig, **settings: Any) -> Any:
     return peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, **settings)
 
 
-def save_adapter_config(config: LoraConfig, base: str, folder: Path) -> None:
-    base = str(Path(base).resolve()) if Path(base).is_dir() else base
-    _peft_config(config, task_type="CAUSAL_LM", base_model_name_or_path=base).save_pretrained(
-        folder
-    )
+def save_adapter_config(config: LoraConfig, base: ModelSource, folder: Path) -> None:
+    name = base.repository if base.revision else str(base.folder.resolve())
+    _peft_config(
+        config, task_type="CAUSAL_LM", base_model_name_or_path=name, revision=base.revision
+    ).save_pretrained(folder)
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, targets: list[str]) -> None:
@@ -71,7 +72,10 @@ def initial_adapters(weights: Mapping[str, Tensor], seed: int) -> dict[str, Tens
 
 
 def fingerprint(base: Mapping[str, Tensor]) -> Tensor:
-    """Of values from all over each weight. Any training would change most of them."""
+    """Hash a strided sample of each base weight. Any training would change most of the values.
+
+    Every checkpoint of adapters stores this, so its definition is part of their format.
+    """
     digest = hashlib.sha256()
     for name in sorted(base):
         values = base[name].detach().flatten()

@@ -1,11 +1,13 @@
 """All of a Hugging Face model but its weights: config, tokenizer and stop tokens."""
 
+import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import is_offline_mode, snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
@@ -29,6 +31,8 @@ DESCRIPTION_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
+# The files that decide what a model computes. transformers reads weights in either format.
+_FINGERPRINTED_FILES = ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,16 @@ class ModelSource:
     chat: Chat
     declared_stop_ids: tuple[int, ...]
     given_template: str | None
+    # The Hub commit that every process of a run loads. A local folder has none.
+    revision: str | None = None
 
     @classmethod
-    def open(cls, name: str, chat: ChatConfig | None = None) -> Self:
-        """From a folder or a Hub name. Refuses a model that would not be computed exactly."""
-        name, folder = _find(name)
+    def open(cls, name: str, chat: ChatConfig | None = None, revision: str | None = None) -> Self:
+        """Open a folder or `ORG/NAME[@REVISION]`, and refuse what would not be computed exactly.
+
+        `revision` replaces the one in a Hub name, so that a run can return to its own commit.
+        """
+        name, folder, revision = _find(name, revision)
         try:
             settings = json.loads((folder / "config.json").read_bytes())
             _refuse_unknown_architecture(name, settings)
@@ -61,9 +70,26 @@ class ModelSource:
         stop_ids = {i for ids in declared for i in (ids if isinstance(ids, list) else [ids])}
         stops = tuple(sorted(i for i in stop_ids if i is not None))
         template = opened.tokenizer.chat_template if chat and chat.template else None
-        source = cls(name, folder, config, opened, stops, template)
+        source = cls(name, folder, config, opened, stops, template, revision)
         source._refuse_unsupported_options()
         return source
+
+    @property
+    def repository(self) -> str:
+        """The folder, or the Hub name without its revision, as Hugging Face libraries take it."""
+        return self.name.partition("@")[0] if self.revision else self.name
+
+    def fingerprint(self) -> str:
+        """Return a digest that changes with any weight, the config or the vocabulary.
+
+        A Hub commit is already a hash of its files, so no weights are downloaded. A local folder is
+        read in full, and its path and the times of its files play no part.
+        """
+        if self.revision:
+            return hashlib.sha256(self.revision.encode()).hexdigest()
+        files = [file for kind in _FINGERPRINTED_FILES for file in sorted(self.folder.glob(kind))]
+        with ThreadPoolExecutor() as threads:
+            return hashlib.sha256(b"".join(threads.map(_file_digest, files))).hexdigest()
 
     @property
     def tokenizer(self) -> Any:
@@ -115,7 +141,7 @@ class ModelSource:
 
 def open_chat(name: str, config: ChatConfig) -> Chat:
     """Needs only a tokenizer, so it takes a model of any architecture."""
-    name, folder = _find(name)
+    name, folder, _ = _find(name)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -135,13 +161,31 @@ def open_chat(name: str, config: ChatConfig) -> Chat:
     return Chat(tokenizer, config.options)
 
 
-def _find(name: str) -> tuple[str, Path]:
+def _find(name: str, revision: str | None = None) -> tuple[str, Path, str | None]:
+    """Return the model's name, the folder that describes it, and its Hub commit if it has one."""
     if (folder := Path(name).expanduser()).is_dir():
-        return str(folder), folder
+        return str(folder), folder, None
+    if name.endswith("@"):
+        raise ModelError(f"model: {name} needs a branch, a tag or a commit after the @")
+    repository, _, named = name.partition("@")
     try:
-        return name, Path(snapshot_download(name, allow_patterns=list(DESCRIPTION_FILES)))
+        snapshot = snapshot_download(
+            repository,
+            revision=revision or named or None,
+            allow_patterns=list(DESCRIPTION_FILES),
+            local_files_only=is_offline_mode(),  # Else it asks the Hub for a commit's file list.
+        )
     except Exception as error:  # From three HTTP and validation libraries.
         raise ModelError(f"model: {name} is not a folder, and the Hub says: {error}") from None
+    return name, Path(snapshot), Path(snapshot).name  # The cache names a snapshot by its commit.
+
+
+def _file_digest(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise ModelError(f"model: {path}: {error.strerror}") from None
 
 
 def _refuse_unknown_architecture(name: str, settings: dict[str, Any]) -> None:

@@ -17,9 +17,11 @@ def as_teacher() -> Iterator[None]:
         raise ModelError(f"teacher.{error}") from None
 
 
-def open_teacher(config: TeacherConfig, student: ModelSource) -> ModelSource:
+def open_teacher(
+    config: TeacherConfig, student: ModelSource, revision: str | None = None
+) -> ModelSource:
     with as_teacher():
-        teacher = ModelSource.open(config.model)
+        teacher = ModelSource.open(config.model, revision=revision)
         theirs = teacher.tokenizer.get_vocab()
         ours = student.tokenizer.get_vocab()
         if differing := sorted((i, token) for token, i in ours.items() if theirs.get(token) != i):

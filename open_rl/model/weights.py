@@ -73,7 +73,7 @@ def hf_buckets(
 @torch.no_grad()
 def load_hf_weights(policy: Policy, device: torch.device, seed: int = 0) -> None:
     """Gives the policy its source's weights, having checked that each one converts back."""
-    original = dict(load_hf_model(policy.source.name).named_parameters())
+    original = dict(load_hf_model(policy.source).named_parameters())
     policy.to_empty(device=device)
     ours = _by_hf_name(policy)
     if adapters := initial_adapters(ours, seed):

@@ -56,7 +56,7 @@ class EmbeddedSampler:
         self._prefixes = PrefixCache(remembered_tokens)
         self.version = 0
         options = {"dtype": precision, "attn_implementation": grouped_attention.NAME}
-        self._model = load_hf_model(source.name, **options).to(device).requires_grad_(False)
+        self._model = load_hf_model(source, **options).to(device).requires_grad_(False)
         use_onednn(self._model)
         # One thread runs the model, so an update falls between two tokens.
         self._thread = ThreadPoolExecutor(1)

@@ -63,7 +63,7 @@ def start_server(
         **(LOOPBACK_ONLY if len(nodes) == 1 and not any(sizing.placement.rank_nodes) else {}),
     }
     options = {
-        "model": plan.model.name,
+        "model": plan.model.repository,
         "dtype": sizing.trainer.precision,
         "seed": plan.config.seed + number + attempt * len(sizing.placement.actors),
         "tensor-parallel-size": len(seat.gpus) or plan.config.resources.tensor_parallel,
@@ -76,6 +76,8 @@ def start_server(
         "weight-transfer-config": json.dumps({"backend": sizing.transfer}),
     }
     flags = ["--enable-scale-out", "--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+    if plan.model.revision:
+        options["revision"] = plan.model.revision
     if plan.train:
         # It starts from noise, so the first parity check also proves that every weight arrives.
         options["load-format"] = "dummy"

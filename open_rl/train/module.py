@@ -36,7 +36,14 @@ class GRPOTrainModule(TrainModule):
     """Trains on the batches of `rank_batches`. On several ranks, with FSDP2 or HSDP."""
 
     @explaining_out_of_memory()
-    def __init__(self, config: Config, source: ModelSource, sizing: TrainerSizing) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: ModelSource,
+        sizing: TrainerSizing,
+        teacher: ModelSource | None = None,
+    ) -> None:
+        """Pass the plan's `teacher`, so that every rank loads the same commit of it."""
         super().__init__()
         self.config, self.sizing, self._loss = config, sizing, Loss(config)
         self.device = torch.device(sizing.device)
@@ -50,7 +57,7 @@ class GRPOTrainModule(TrainModule):
             start = self._without_adapters if config.lora else self._build(source, trained=False)
             self._frozen["reference_logprobs"] = start
         if config.teacher:
-            teacher = open_teacher(config.teacher, source)
+            teacher = teacher or open_teacher(config.teacher, source)
             with as_teacher():
                 self._frozen["teacher_logprobs"] = self._build(teacher, trained=False)
         self.optimizer = Optimizer(self.policy, config.optim, sizing.offload_optimizer)

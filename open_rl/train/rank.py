@@ -123,7 +123,7 @@ def _build_trainer(
         cancel_check_interval=1,
         async_bookkeeping=False,
         callbacks=callbacks,
-    ).build(GRPOTrainModule(config, plan.model, sizing.trainer), loader)
+    ).build(GRPOTrainModule(config, plan.model, sizing.trainer, plan.teacher), loader)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def _lead(
         with writing(run_dir.description):
             save_description(plan.model, run_dir.description)
             if config.lora:
-                save_adapter_config(config.lora, plan.model.name, run_dir.description)
+                save_adapter_config(config.lora, plan.model, run_dir.description)
     if not (started or len(nodes) > 1 or config.actor.urls):
         os.environ.update(LOOPBACK_ONLY)
     rollouts = Rollouts(
