@@ -15,7 +15,19 @@ from open_rl.errors import DataError, ModelError
 from open_rl.reasoning import after_reasoning
 
 _MALFORMED = (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError, DataError)
-_JSON_NAMES = {"true": True, "false": False, "null": None}
+# Reading a malformed call may scan the whole reply, so this limit keeps the time linear.
+MAX_MALFORMED = 16
+_JSON = json.JSONDecoder(strict=False)  # Models put raw newlines in code.
+_JSON_NAMES = {"true": "True", "false": "False", "null": "None"}
+_BLANK = r"(?:\s|#[^\n]*)*+"
+_BETWEEN_CALLS = r"(?:[\s;]|#[^\n<]*|<\|python_tag\|>)*+"
+# A whole string, a comment, a word, or any other character. An unclosed string takes the rest.
+_LITERAL_TOKEN = re.compile(
+    r"""(?P<triple>"{3}|'{3})(?:\\.|(?!(?P=triple)).)*+(?P=triple)?"""
+    r"""|(?P<quoted>["'])(?:\\.|(?!(?P=quoted)).)*+(?P=quoted)?"""
+    r"|#[^\n]*|\w+|.",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -32,67 +44,124 @@ Parser = Callable[[str], tuple[str, list[Call]]]
 
 @dataclass(frozen=True)
 class _Syntax:
-    """Each block of calls matches `block`, also one that a limit cut short."""
+    """A block of calls lies between two patterns. The end of the reply also closes a block.
 
-    block: str
-    read: Callable[[str], list[Call]]
+    The closing pattern is looked for only between calls, since an argument may spell it.
+    """
+
+    opening: str
+    closing: str
+    # Reads one call at a position in the reply, and returns it with the position after it.
+    read: Callable[[str, int], tuple[Call, int]]
 
     def __call__(self, reply: str) -> tuple[str, list[Call]]:
-        calls = []
-        for found in re.finditer(self.block, reply, re.DOTALL):
+        opening, closing = re.compile(self.opening, re.DOTALL), re.compile(rf"{self.closing}|\Z")
+        said, calls, position, malformed = [], [], 0, 0
+        while malformed < MAX_MALFORMED and (opened := opening.search(reply, position)):
+            said.append(reply[position : opened.start()])
             try:
-                calls += self.read(found[1].strip())
+                block, position = self._read_block(reply, opened.end(), closing)
             except _MALFORMED as error:
-                calls.append(Call(problem=f"the tool call is malformed: {error}"))
-        return re.sub(self.block, "", reply, flags=re.DOTALL).rstrip() if calls else reply, calls
+                # The position in a JSON error counts from the start of the reply, so leave it out.
+                cause = getattr(error, "msg", error)
+                block = [Call(problem=f"the tool call is malformed: {cause}")]
+                position = next(closing.finditer(reply, opened.end())).end()
+                malformed += 1
+            calls += block
+        return ("".join(said) + reply[position:]).rstrip() if calls else reply, calls
+
+    def _read_block(
+        self, reply: str, start: int, closing: re.Pattern[str]
+    ) -> tuple[list[Call], int]:
+        calls, position = [], _skip(_BETWEEN_CALLS, reply, start)
+        while not (closed := closing.match(reply, position)):
+            call, position = self.read(reply, position)
+            calls.append(call)
+            position = _skip(_BETWEEN_CALLS, reply, position)
+        if not calls:
+            raise ValueError("it is empty")
+        return calls, closed.end()
+
+
+def _expect(pattern: str, text: str, position: int, problem: str = "") -> re.Match[str]:
+    if not (found := re.compile(pattern).match(text, position)):
+        raise ValueError(problem)
+    return found
+
+
+def _skip(optional: str, text: str, position: int) -> int:
+    return _expect(optional, text, position).end()
 
 
 def _call(name: Any, arguments: Any) -> Call:
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("it needs a name, and an object as its arguments")
     return Call(name, require_shallow(arguments, "an argument"))
 
 
-def _read_json(text: str) -> list[Call]:
-    call = json.loads(text, strict=False)  # Models put raw newlines in code.
+def _read_json(text: str, position: int) -> tuple[Call, int]:
+    """Read `{"name": ..., "arguments": {...}}`."""
+    call, end = _JSON.raw_decode(text, position)
     if not isinstance(call, dict):
         raise ValueError("it must be a JSON object")
-    return [_call(call.get("name"), call.get("arguments", call.get("parameters", {})))]
+    return _call(call.get("name"), call.get("arguments", call.get("parameters", {}))), end
 
 
-def _read_fenced(text: str) -> list[Call]:
-    found = re.findall(r"tool▁sep.>(\S+)\s*```json(.*?)```<.tool▁call▁end", text, re.DOTALL)
-    if not found:
-        raise ValueError("it needs a name, and arguments in a json block")
-    return [_call(name, arguments) for name, arguments in found]
+def _read_fenced(text: str, position: int) -> tuple[Call, int]:
+    """Read R1's form, which has a name and then the arguments in a Markdown code block."""
+    problem = "it needs a name, and arguments in a json block"
+    start = r"(?:<.tool▁call▁begin.>)?\w*<.tool▁sep.>([^\s`]+)\s*```json\s*"
+    head = _expect(start, text, position, problem)
+    arguments, end = _JSON.raw_decode(text, head.end())
+    tail = _expect(r"\s*```\s*<.tool▁call▁end.>", text, end, problem)
+    return _call(head[1], arguments), tail.end()
 
 
-class _JsonNames(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node
+def _read_python(text: str, position: int) -> tuple[Call, int]:
+    """Read `name(key=value, ...)`. Names and keys come from schemas, and need not be Python's."""
+    problem, arguments = "write each call as name(key=value)", {}
+    head = _expect(r"([^\s()<>=,\[\"']+)\s*\(", text, position, problem)
+    position = _skip(_BLANK, text, head.end())
+    while not text.startswith(")", position):
+        key = _expect(r"([^=(),\"'\n]+)=", text, position, problem)
+        arguments[key[1].strip()], position = _read_literal(text, key.end())
+        position = _skip(f",?{_BLANK}", text, position)
+    return _call(head[1], arguments), position + 1
 
 
-def _read_python(text: str) -> list[Call]:
-    calls = []
-    for statement in ast.parse(text).body:
-        call = getattr(statement, "value", None)
-        if not isinstance(call, ast.Call) or call.args:
-            raise ValueError("write each call as name(key=value)")
-        try:
-            values = {k.arg: ast.literal_eval(_JsonNames().visit(k.value)) for k in call.keywords}
-        except ValueError:
-            raise ValueError("each argument must be a literal value") from None
-        calls.append(_call(ast.unparse(call.func), json.dumps(values)))
-    return calls or [Call(problem="the tool call is empty")]
+def _read_literal(text: str, start: int) -> tuple[Any, int]:
+    """Read a JSON or Python literal, up to the comma or parenthesis that ends the argument."""
+    depth, python = 0, []
+    for token in _LITERAL_TOKEN.finditer(text, start):
+        if not depth and token[0] in (",", ")"):
+            break
+        depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
+        if token["quoted"]:  # Models put raw newlines in strings, which Python refuses.
+            python.append(re.sub(r"(?s)(\\.)|\n", lambda found: found[1] or r"\n", token[0]))
+        else:
+            python.append(_JSON_NAMES.get(token[0], token[0]))
+    else:
+        raise ValueError("a string or a parenthesis is not closed")
+    try:  # JSON goes first, since Python gives other meanings to `\/` and to surrogate pairs.
+        return _JSON.decode(text[start : token.start()]), token.start()
+    except ValueError:
+        pass
+    try:
+        value = ast.literal_eval(f"({''.join(python).strip() or '?'}\n)")
+    except (ValueError, SyntaxError):
+        raise ValueError("each argument must be a literal value") from None
+    return json.loads(json.dumps(value)), token.start()
 
 
 _SYNTAXES = (
-    _Syntax(r"<tool_call>(.*?)(?:</tool_call>|\Z)", _read_json),  # Qwen, SmolLM3
-    _Syntax(r"<function_calls>(.*?)(?:</function_calls>|\Z)", _read_python),  # OLMo 3
-    _Syntax(r"<.tool▁calls▁begin.>(.*?)(?:<.tool▁calls▁end.>|\Z)", _read_fenced),  # R1
+    _Syntax("<tool_call>", "</tool_call>", _read_json),  # Qwen, SmolLM3
+    _Syntax("<function_calls>", "</function_calls>", _read_python),  # OLMo 3
+    _Syntax("<.tool▁calls▁begin.>", "<.tool▁calls▁end.>", _read_fenced),  # R1
     _Syntax(  # Llama 3, whose call differs from an answer in JSON only by its keys.
-        r'\A\s*(?:<\|python_tag\|>)?(?=.*"(?:parameters|arguments)")(\{\s*"(?:name|type)"\s*:.*)',
+        r'\A\s*+(?:<\|python_tag\|>\s*+)?(?=\{\s*"(?:name|type|parameters|arguments)"\s*:)'
+        r'(?=.*"name")(?=.*"(?:parameters|arguments)")',
+        r"\Z",
         _read_json,
     ),
 )
