@@ -163,6 +163,7 @@ def test_async_calls_run_together(function):
         ("def length(completions): ...", "lenght", "did you mean length?"),
         ("import absent_module", "f", "failed to import: ModuleNotFoundError"),
         ("def f(completions, level): ...", "f", r"train.jsonl, line 1 failed.*'level'"),
+        ("def f(completions): return dict(enumerate(completions))", "f", "not the dict"),
     ],
 )
 def test_a_broken_reward_is_an_error_before_training(

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from statistics import fmean
@@ -14,11 +13,13 @@ from open_rl.episode import Score
 from open_rl.errors import RewardError
 from open_rl.rewards.builtin import VERIFIERS
 from open_rl.rewards.routing import AUTO, Reward
+from open_rl.rewards.values import one_for_each
 from open_rl.rewards.verifier import Verifier
 
 
 class RewardFunction:
     def __init__(self, reward: Reward) -> None:
+        self._is_verifier = reward.verifier is not None
         if reward.verifier:
             self._function, options = _as_function(reward.verifier), {}
         else:
@@ -34,7 +35,7 @@ class RewardFunction:
         self, arguments: dict[str, Any], timeout: float
     ) -> list[Score] | Awaitable[list[Score]]:
         """A score for each of `arguments["completions"]`. A failure abstains on all of them."""
-        call = _Call(len(arguments["completions"]))
+        call = _Call(len(arguments["completions"]), self._is_verifier)
         arguments = arguments | {"log_extra": call.log_extra, "log_metric": call.log_metric}
         if not any(p.kind == p.VAR_KEYWORD for p in self._parameters.values()):
             arguments = {key: value for key, value in arguments.items() if key in self._parameters}
@@ -50,7 +51,8 @@ class RewardFunction:
 class _Call:
     """Gathers what one call logs and returns."""
 
-    def __init__(self, replies: int) -> None:
+    def __init__(self, replies: int, from_verifier: bool) -> None:
+        self._from_verifier = from_verifier
         self._scores = [Score() for _ in range(replies)]
         self._logged: dict[str, list[float]] = defaultdict(list)
 
@@ -62,12 +64,11 @@ class _Call:
         self._logged[name].append(float(value))
 
     def read(self, rewards: Any) -> list[Score]:
-        if not hasattr(rewards, "__len__") or len(rewards) != len(self._scores):
-            raise ValueError(f"expected a list of {len(self._scores)} rewards, not {rewards!r:.80}")
-        if isinstance(next(iter(rewards)), Score):
+        if self._from_verifier and isinstance(rewards[0], Score):
             return rewards
-        for score, reward in zip(self._scores, rewards, strict=True):
-            score.reward = _as_reward(reward)
+        numbers = one_for_each(rewards, len(self._scores))
+        for score, number in zip(self._scores, numbers, strict=True):
+            score.reward = number
             score.metrics = {name: fmean(values) for name, values in self._logged.items()}
         return self._scores
 
@@ -85,14 +86,6 @@ class _Call:
 
     def fail(self, error: Exception) -> list[Score]:
         return [Score(error=user_code.describe(error)) for _ in self._scores]
-
-
-def _as_reward(value: Any) -> float | None:
-    if value is None or math.isnan(value):
-        return None
-    if math.isinf(value):
-        raise ValueError("a reward must be finite")
-    return float(value)
 
 
 def _as_function(verifier: Verifier) -> Callable[..., Any]:
