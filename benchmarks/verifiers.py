@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from open_rl.config import DataSource
-from open_rl.data.files import read_rows
+from open_rl.data.sources import read_rows
 
 
 def with_math_verify(row: dict) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 from open_rl.cluster.guard import SECRET_VARIABLE
 from open_rl.cluster.placement import place
 from open_rl.config import Config, DataSource, RewardConfig
-from open_rl.data.files import expected_rows
 from open_rl.data.order import Order
+from open_rl.data.sources import expected_rows
 from open_rl.data.tasks import TaskReader
 from open_rl.envs.play import Playground
 from open_rl.envs.turns import Limits

@@ -8,16 +8,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serve(answer):
-    """Gives its URL. `answer(method, path, body)` returns a status and a body."""
+    """Gives its URL. `answer(method, path, body)` returns a status, a body and any headers."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
 
         def respond(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, reply = answer(self.command, self.path, body)
+            status, reply, *headers = answer(self.command, self.path, body)
             self.send_response(status)
-            self.send_header("Content-Length", len(reply))
+            for name, value in {"Content-Length": len(reply), **dict(*headers)}.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(b"" if self.command == "HEAD" else reply)
 

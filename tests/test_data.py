@@ -9,8 +9,8 @@ import pytest
 import tiny
 from open_rl import make_plan
 from open_rl.config import DataConfig, DataSource
-from open_rl.data.files import read_rows
 from open_rl.data.rows import parse_columns, parse_prompt, reference_answers
+from open_rl.data.sources import read_rows
 from open_rl.errors import ConfigError, DataError
 
 ROWS = [{"question": 'one, "two"; 3?', "answer": "007"}, {"question": "a\nb?", "answer": "1.50"}]
@@ -64,7 +64,7 @@ def test_parquet_gzip_and_dataset_repositories(tmp_path):
     assert read(repository / "main" / "train.parquet") == read(repository) == expected
     assert read(repository, subset="main", split="test") == expected[1:]
     assert read(repository, limit=1) == expected[:1]
-    with pytest.raises(DataError, match=r"split 'dev'.*test"):
+    with pytest.raises(DataError, match=r"split .dev.*test"):
         read(repository, split="dev")
 
 

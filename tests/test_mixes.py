@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import tiny
 from open_rl.cli import main
 from open_rl.config import DataSource
-from open_rl.data.files import read_rows
 from open_rl.data.order import Order
+from open_rl.data.sources import read_rows
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.floats(0.01, 9)), min_size=1, max_size=5))

@@ -13,6 +13,7 @@ import pytest
 
 import scripted
 from open_rl import load_config, make_plan
+from open_rl.data import hub, sources
 from open_rl.model import source
 
 ROOT = Path(__file__).parents[1]
@@ -131,11 +132,13 @@ def plan_of(request, monkeypatch, tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(settings))
         return tmp_path
 
-    def load_dataset(path, subset, split):
-        return datasets.Dataset.from_list(DATASETS[path, subset, split])
+    def load_dataset(path, name, split, **_):
+        return datasets.Dataset.from_list(DATASETS[path, name, split])
 
     monkeypatch.setattr(source, "snapshot_download", download)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(hub, "_resolve_commit", lambda _: "0" * 40)
+    monkeypatch.setattr(sources, "_hub_text_files", lambda *_: {})
     return lambda recipe: make_plan(config_of(recipe))
 
 

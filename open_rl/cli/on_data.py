@@ -11,11 +11,19 @@ if TYPE_CHECKING:
 def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     mask, score = add("mask", _mask), add("score", _score)
     for command in (mask, score):
-        command.add_argument("file", metavar="FILE", help="a data file or a Hub dataset")
+        command.add_argument("file", metavar="FILE", help="a data file, glob, folder or Hub path")
         command.add_argument("--json", action="store_true", help="print an object for each row")
         command.add_argument("--limit", metavar="N", type=int, help="read only the first rows")
         command.add_argument("--subset", metavar="NAME", help="of a Hub dataset")
         command.add_argument("--split", metavar="NAME", help="of a Hub dataset (default: train)")
+        command.add_argument("--revision", metavar="REV", help="a Hub branch, tag or commit")
+        command.add_argument(
+            "--columns",
+            metavar="NAME=COLUMN",
+            action="append",
+            default=[],
+            help="read a column under another name, such as answer=label; may be repeated",
+        )
     mask.add_argument("--model", metavar="M", required=True, help="only its tokenizer is read")
     mask.add_argument("--template", metavar="FILE", help="a chat template in place of the model's")
     mask.add_argument(
@@ -37,7 +45,8 @@ def _source(args: argparse.Namespace) -> "DataSource":
     from open_rl.config import DataSource
     from open_rl.config.file import validate
 
-    given = {key: getattr(args, key) for key in ("limit", "subset", "split")}
+    given = {key: getattr(args, key) for key in ("limit", "subset", "split", "revision")}
+    given["columns"] = dict(pair.partition("=")[::2] for pair in args.columns)
     return validate(DataSource, {"path": args.file, **given}, "the arguments")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from open_rl.config import DataConfig, DataSource, RewardConfig
 from open_rl.data import rows
 from open_rl.data.cells import decoded
-from open_rl.data.files import read_rows
+from open_rl.data.sources import read_rows
 from open_rl.episode import Episode, Prompt, Score, Task
 from open_rl.errors import DataError, RewardError, refuse_bad_rows
 from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning

@@ -35,6 +35,9 @@ class DataSource(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")] | None = None
     subset: Text | None = None
     split: Text | None = None
+    revision: Text | None = None
+    # From the name that is read to the name that the rows have. None hides a column.
+    columns: dict[Text, Text | None] = {}
     limit: PositiveInt | None = None
     weight: PositiveFloat | None = None
 
@@ -46,7 +49,10 @@ class DataSource(Section):
     @property
     def label(self) -> str:
         path = "seeds" if self.path.startswith("seeds:") else self.path
-        return self.name or PurePath(path.removesuffix(".gz")).stem
+        # A glob is named by what comes before its first wildcard, and a revision is left out.
+        path = re.sub(r"[-_./]*[*?].*", "", path)
+        path = re.sub(r"^(hf://datasets/[^/]+/[^/@]+)@[^/]+", r"\1", path)
+        return self.name or PurePath(path.removesuffix(".gz")).stem or "data"
 
 
 class DataConfig(Section):

@@ -1,14 +1,46 @@
-"""Values as tables hold them."""
+"""Values as tables hold them: gaps, and lists or objects that are spelled out as text."""
 
 import ast
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
+
+from open_rl.chat.codec import MAX_NESTING, require_shallow
+from open_rl.errors import DataError
+
+MAX_ROW_CHARACTERS = 64 * 1024 * 1024
+# Python's parser takes several hundred bytes of memory for each value, bracket and comma.
+MAX_LITERAL_TOKENS = 1_000_000
+
+_STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
+_NUMBER = r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?"
+_LIST_CELL = re.compile(
+    rf"""\[\s*(?:(?:np\.\w+\()?["']|np\.\w+\(|{_NUMBER}(?:\s++(?:{_NUMBER}|\.\.\.))++\s*\]$)"""
+)
+_LITERAL_TOKEN = re.compile(
+    r"(?P<keyword>,\s*+(?:dtype|shape)=(?:\([\d, ]*+\)|[^,()]++))"
+    r"|(?P<open>(?:array|list|np\.\w++)\(|[\[{(])"
+    r"|(?P<close>[\]})])"
+    rf"|(?P<value>[bu]?(?:{_STRING})|{_NUMBER}|\w++)"
+    r"|\S"
+)
+_BRACKET = re.compile(rf"{_STRING}|([\[{{])|([\]}}])")
 
 
 class ListCell(str):
-    """A CSV cell that spells a list of quoted texts. It stays text for the user's functions."""
+    """A CSV cell that spells a list. It stays text for the user's functions."""
+
+
+def text_cell(cell: str) -> str:
+    """Trim a CSV cell, and mark it if it lists quoted texts, or numbers as NumPy prints them.
+
+    Numbers with commas between them are left alone, since `[3, 4]` may be an interval.
+    """
+    cell = cell.strip()
+    return ListCell(cell) if _LIST_CELL.match(cell) else cell
 
 
 def is_blank(value: Any) -> bool:
@@ -24,9 +56,45 @@ def column(row: Mapping[str, Any], *names: str) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """The list or object that a text spells, as JSON or as pandas writes it; else the value."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for decode in (json.loads, ast.literal_eval):
+    """Return the list or object that a text spells in JSON, Python or NumPy; else the value."""
+    if _may_spell_a_structure(value):
+        for decode in (json.loads, lambda text: ast.literal_eval(" ".join(_python_tokens(text)))):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return decode(value.strip())
     return value
+
+
+def require_shallow_cell(value: Any, name: str) -> None:
+    """Refuse a value that is nested too deeply, also where it is spelled out as text."""
+    if not _may_spell_a_structure(value):
+        require_shallow(value, name)
+    elif value.count("[") + value.count("{") > MAX_NESTING:
+        steps = (bool(found[1]) - bool(found[2]) for found in _BRACKET.finditer(value))
+        if any(depth > MAX_NESTING for depth in accumulate(steps)):
+            raise DataError(f"{name} is nested deeper than {MAX_NESTING} levels")
+
+
+def _may_spell_a_structure(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+
+
+def _python_tokens(text: str) -> Iterator[str]:
+    """Yield the tokens of a Python literal, for a text that may hold NumPy's arrays and scalars.
+
+    NumPy prints no commas between items, and Python would read its `['3' '4']` as `['34']`.
+    """
+    brackets, after_item = [""], False
+    for count, token in enumerate(_LITERAL_TOKEN.finditer(text)):
+        kind, spelling = token.lastgroup, token[0]
+        if count == MAX_LITERAL_TOKENS or spelling in (".", "'", '"') or not brackets:
+            raise ValueError("the text is too long, abbreviated with dots, or not a literal")
+        if kind in ("open", "value") and after_item and brackets[-1] == "[":
+            yield ","
+        after_item = kind in ("close", "value")
+        if kind == "open":
+            brackets.append(spelling[-1])
+            yield spelling[-1]
+        elif kind != "keyword":
+            if kind == "close":
+                brackets.pop()
+            yield "None" if spelling == "nan" else spelling

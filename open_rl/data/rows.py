@@ -17,6 +17,7 @@ ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
 _REPLY_COLUMNS = ("completion", "response", "solution", "answer")
 _KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_REPLY_COLUMNS, "dataset", "tools", "system"}
 _WHOLE_CONVERSATIONS = ("messages", "conversations")
+DEMONSTRATION_COLUMNS = (*_WHOLE_CONVERSATIONS, "prompt", "question", "problem")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
@@ -55,7 +56,7 @@ def parse_demonstration(
     """A whole conversation, or a plain prompt and its continuation."""
     if isinstance(system := columns.get("system"), str) and system.strip():
         config = config.model_copy(update={"system_prompt": system})
-    column, prompt = _parse_prompt_column(columns, config, (*_WHOLE_CONVERSATIONS, *PROMPT_COLUMNS))
+    column, prompt = _parse_prompt_column(columns, config, DEMONSTRATION_COLUMNS)
     if column in _WHOLE_CONVERSATIONS and not isinstance(prompt, str):
         return prompt
     if (name := _first_filled(columns, _REPLY_COLUMNS)) is None:

@@ -12,8 +12,8 @@ from open_rl.chat.masks import demonstration, lay_out
 from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
 from open_rl.data import rows
-from open_rl.data.files import read_rows
 from open_rl.data.messages import conversation_of, tool_name
+from open_rl.data.sources import read_rows
 from open_rl.episode import Task
 from open_rl.errors import DataError, nearest
 from open_rl.reasoning import is_open, unclosed_reasoning

@@ -1,0 +1,119 @@
+"""Finds a data source on the Hugging Face Hub, fixes its commit, and downloads its files."""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from open_rl.config import DataSource
+from open_rl.data.files import is_data_file
+from open_rl.errors import DataError
+
+_DATASET_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class HubLocation:
+    """A dataset repository, with a file, folder or glob inside it if `path` is not empty."""
+
+    repository: str
+    revision: str | None
+    path: str = ""
+
+
+def hub_location(source: DataSource) -> HubLocation | None:
+    """Return where on the Hub the source is, or None if it is local."""
+    if source.path.startswith("hf://"):
+        from huggingface_hub import parse_hf_uri
+
+        with hub_errors(source):
+            uri = parse_hf_uri(source.path)
+        if uri.type != "dataset":
+            raise DataError(f"{source.path}: write hf://datasets/ORG/NAME/FILE")
+        repository, revision, path = uri.id, uri.revision, uri.path_in_repo
+    elif name := _DATASET_NAME.fullmatch(source.path):
+        if is_data_file(source.path) or Path(source.path).exists():
+            return None
+        repository, revision, path = name[1], name[2], ""
+    else:
+        return None
+    # A pinned source keeps the branch in its path, and has the commit as its `revision`.
+    if revision and source.revision not in (None, revision) and not is_commit(source.revision):
+        raise DataError(f"{source.path}: its `revision` is {source.revision}; give only one")
+    return HubLocation(repository, source.revision or revision, path)
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(revision and _COMMIT.fullmatch(revision))
+
+
+def pin_revision(source: DataSource) -> DataSource:
+    """Return the source with `revision` set to the commit that it names now.
+
+    When the Hub cannot be reached, that is the commit which the cache last saw. The source comes
+    back unchanged if it is local, or if neither the Hub nor the cache can say.
+    """
+    if (location := hub_location(source)) is None:
+        return source
+    with hub_errors(source):
+        commit = _resolve_commit(location)
+    return source.model_copy(update={"revision": commit}) if commit else source
+
+
+def _resolve_commit(location: HubLocation) -> str | None:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import RevisionResolutionError
+
+    try:
+        return (
+            HfApi()
+            .resolve_revision(location.repository, repo_type="dataset", revision=location.revision)
+            .resolved
+        )
+    except RevisionResolutionError:
+        return None
+
+
+def download_file(location: HubLocation, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(
+        hf_hub_download(location.repository, name, repo_type="dataset", revision=location.revision)
+    )
+
+
+def download_matches(location: HubLocation) -> dict[str, Path]:
+    """Download the files that the location's path or glob names, and return each by its name."""
+    from huggingface_hub import snapshot_download
+
+    if not glob.has_magic(location.path):
+        return {location.path: download_file(location, location.path)}
+    # In the library's patterns `*` also crosses folders, so they match all that the glob does.
+    root = snapshot_download(
+        location.repository,
+        repo_type="dataset",
+        revision=location.revision,
+        allow_patterns=location.path.replace("**/", "*"),
+    )
+    names = sorted(glob.glob(location.path, root_dir=root, recursive=True))
+    return {name: Path(root, name) for name in names}
+
+
+@contextmanager
+def hub_errors(source: DataSource) -> Iterator[None]:
+    """Name the source in any failure of `huggingface_hub` or `datasets` to load it."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # The libraries have no common base class for their failures.
+        if Path(source.path).expanduser().is_dir():
+            raise DataError(f"{source.path}: could not be loaded as a dataset: {error}") from None
+        revision = f" at revision {source.revision}" if source.revision else ""
+        raise DataError(
+            f"{source.path}: not a local file or folder, and it could not be loaded from the "
+            f"Hub{revision}: {error}"
+        ) from None
