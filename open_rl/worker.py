@@ -50,6 +50,10 @@ class Worker:
     def alive(self) -> bool:
         return self._calls is not None
 
+    @property
+    def status(self) -> int | None:
+        return self._child.status
+
     def submit(self, method: str, *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()

@@ -162,6 +162,107 @@ def test_later_episodes_outlive_a_broken_tool(how, error, plan):
     assert (results(later), later.score.reward) == (["2"], 1)
 
 
+CRASHES = """
+import asyncio, ctypes, os, random, resource, signal, time
+from pathlib import Path
+import open_rl
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+struck = Path(__file__).with_name("struck")
+
+async def act(how: str) -> str:
+    if how == "wait":  # It is in a call when the host dies.
+        while not struck.exists(): await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+    elif how != "pass":
+        await asyncio.sleep(0.1)
+        struck.touch()
+    if how == "segfault": ctypes.string_at(0)
+    if how == "kill": os.kill(os.getpid(), signal.SIGKILL)
+    if how == "block": time.sleep(999)
+    return how
+
+class Tally(open_rl.Env):
+    def reset(self, row):
+        self.calls, self.tools, self.row = 0, [self.act], row
+    async def act(self, how: str) -> str:
+        self.calls += 1
+        noise = random.random() if how == "pass" and self.row.get("noisy") else ""
+        return f"{await act(how)} {self.calls}{noise}"
+    def final_reward(self):
+        return self.calls
+"""
+
+
+@pytest.mark.parametrize(("how", "cause"), [("segfault", "signal 11"), ("block", None)])
+def test_a_crash_costs_only_the_episode_at_fault(how, cause, plan, monkeypatch):
+    monkeypatch.setattr("open_rl.envs.pool._PING_SECONDS", 1)
+    shared = plan(CRASHES, tools="MINE:act", rollout={"max_seconds": 20 if cause else 1.5})
+    waiting = [call("act", how="wait"), "4"]
+    broken, other = episodes(shared, [call("act", how=how)], waiting)
+    assert (results(other), other.score.reward, other.limit) == (["wait"], 1, None)
+    if cause:
+        assert broken.score.reward is None and cause in broken.score.error
+    else:
+        assert (broken.limit, broken.score.reward) == ("time", 0)
+
+
+def test_an_env_is_replayed_after_a_crash_or_else_begun_again(plan):
+    rows = [{"question": "q", "noisy": place == 1} for place in range(5)]
+    tally = plan(CRASHES, rows, env="MINE:Tally", reward=[])
+    begun = [call("act", how="pass"), call("act", how="wait")]
+    broken, noisy, *others = episodes(
+        tally, [call("act", how="kill")], [*begun, *begun, "4"], *[[*begun, "4"]] * 3
+    )
+    assert broken.score.reward is None and "signal 9" in broken.score.error
+    assert [(results(e), e.score.reward) for e in others] == [(["pass 1", "wait 2"], 2)] * 3
+    assert (noisy.turns, noisy.score.reward, noisy.score.error) == (3, 2, None)
+
+
+FLOODS = """
+import open_rl
+FLOOD = "a" + "x" * 10**7 + "z"
+
+class Floods(open_rl.Env):
+    def reset(self, row):
+        return FLOOD if row["opening"] == "flood" else "w" * row["opening"]
+    def step(self, reply):
+        if reply == "raise": raise ValueError(FLOOD)
+        long = {"role": "user", "content": FLOOD}
+        return {
+            "text": open_rl.Feedback(FLOOD),
+            "messages": open_rl.Feedback([long, long | {"content": "Go on."}, long]),
+            "field": open_rl.Feedback([long | {"name": FLOOD}]),
+            "numeral": open_rl.Feedback(reward="1"),
+            "nan": open_rl.Feedback(reward=float("nan")),
+            "misplaced": open_rl.Feedback(0.0),
+        }.get(reply, open_rl.Feedback(reward=1))
+"""
+
+
+def test_an_observation_is_cut_and_a_prompt_is_not(plan):
+    failures = {
+        "field": "fields other than `content`",
+        "raise": "characters cut",
+        "numeral": "must be a number, not the str",
+        "nan": "must be finite",
+        "misplaced": "must be text or a list of messages",
+    }
+    rows = [{"opening": size} for size in (1500, 1, "flood", *[1] * len(failures))]
+    rollout = {"max_tool_characters": 106, "max_tokens": 400}
+    floods = plan(FLOODS, rows, env="MINE:Floods", reward=[], rollout=rollout)
+    scripts = [["text", "4"], ["messages", "4"], [], *([reply] for reply in failures)]
+    text, messages, *failed = episodes(floods, *scripts)
+    assert text.prompt[0]["content"] == "w" * 1500
+    assert re.fullmatch(r"ax{52}\n\[9,999,896 .*\nx{52}z", text.messages[1]["content"])
+    first, short, last = (message["content"] for message in messages.messages[1:4])
+    assert re.fullmatch(r"ax{24}\n.*\nx{24}z", first) and (short, last) == ("Go on.", first)
+    assert text.score.reward == messages.score.reward == 1
+    for episode, cause in zip(failed, ["`reset` adds 10,000,", *failures.values()], strict=True):
+        assert episode.score.reward is None and cause in episode.score.error
+        assert len(episode.score.error) < 2100
+
+
 def test_the_built_in_tools(plan):
     replies = [call("calculator", expression="6*7") + call("python", code="sum(range(9))"), "4"]
     (episode,) = episodes(plan(tools=["calculator", "python"]), replies)
@@ -354,6 +455,7 @@ def agent(prompt_ids, sample, row):
         if row["does"] == "run on": raise
         return {"reward": -1}
     if row["does"] == "exit": sys.exit(1)
+    if row["does"] == "bare": return 0.0
     odd = [Info(), collections.defaultdict(lambda: 0)]
     return {"reward": "n/a" if row["does"] == "text" else 1, "odd": odd}
 """
@@ -361,9 +463,11 @@ def agent(prompt_ids, sample, row):
 
 def test_a_loop_that_meets_a_limit_is_scored_and_one_that_fails_harms_no_other(plan):
     rows = [{"question": "q", "does": does} for does in ("", "run on", "catch", "exit", "text")]
+    rows.append({"question": "q", "does": "bare"})
     unruly = plan(UNRULY, rows, env="MINE:agent", reward=[], rollout={"max_turns": 2})
-    played = episodes(unruly, *[["a", "b"]] * 5)
-    assert [e.score.reward for e in played] == [1, 0, -1, None, None]
+    played = episodes(unruly, *[["a", "b"]] * 6)
+    assert [e.score.reward for e in played] == [1, 0, -1, None, None, None]
+    assert "must return a dict" in played[5].score.error
     assert [e.limit for e in played[:3]] == [None, "turns", "turns"]
     assert "sys.exit" in played[3].score.error and "TypeError" in played[4].score.error
 

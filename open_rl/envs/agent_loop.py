@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from open_rl.envs.env import LimitReached
-from open_rl.envs.session import Session, as_json, finite
+from open_rl.envs.observations import as_json
+from open_rl.envs.session import Session
 from open_rl.errors import EnvError
+from open_rl.rewards.values import finite
 
 
 class Request(NamedTuple):
@@ -59,11 +61,13 @@ class LoopSession(Session):
         named = inspect.signature(self._function).parameters
         wanted = {name: value for name, value in arguments.items() if name in named}
         try:
-            result = await self.call(partial(self._function, **wanted)) or {}
+            result = await self.call(partial(self._function, **wanted))
         except LimitReached:
             return {}
         except SystemExit as error:  # Let out of a task, it would end every episode here.
             raise EnvError(f"the loop called sys.exit({error})") from None
+        if result is None:
+            return {}
         if not isinstance(result, dict):
             raise EnvError(f"the loop must return a dict or None, not {result!r:.80}")
         reward = result.get("reward")

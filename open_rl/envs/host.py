@@ -10,9 +10,11 @@ from open_rl import user_code
 from open_rl.config import Config
 from open_rl.envs.agent_loop import LoopSession
 from open_rl.envs.env import Env
+from open_rl.envs.observations import cut_text
 from open_rl.envs.session import EnvSession, Session, by_name
 from open_rl.envs.tools import tool_schema
 from open_rl.errors import EnvError, OpenRLError
+from open_rl.excerpt import MAX_ERROR_CHARACTERS
 from open_rl.sandbox import require_sandbox
 
 _BUILTIN = {
@@ -51,6 +53,9 @@ class EnvHost:
     def keep_tokenizer(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
+    async def ping(self) -> None:
+        """Being async, this is answered only while no episode blocks the event loop."""
+
     async def act(self, episode: int, method: str, *args: Any) -> Any:
         if method == "open":
             build = partial(self._env, **self._config.env.options)
@@ -81,6 +86,7 @@ async def _guarded(work: Any) -> Any:
     try:
         return await work
     except OpenRLError as error:
-        raise EnvError(str(error)) from None
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        raise EnvError(user_code.describe(error)) from None
+        cause = str(error)
+    except BaseException as error:  # Let out of a task, sys.exit would end every episode here.
+        cause = user_code.describe(error)
+    raise EnvError(cut_text(cause, MAX_ERROR_CHARACTERS))

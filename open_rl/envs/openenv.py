@@ -85,9 +85,8 @@ class OpenEnv(Env):
             dropped = refusal.code == "SESSION_ERROR"
             return Feedback(f"{refusal} {self.instruction}".strip(), done=dropped)
         text = (_tool_text if self.is_mcp else self._text)(result["observation"])
-        return Feedback(
-            text or "(no output)", result.get("reward") or 0.0, bool(result.get("done"))
-        )
+        reward = 0.0 if result.get("reward") is None else result["reward"]
+        return Feedback(text or "(no output)", reward, bool(result.get("done")))
 
     def _tool(self, name: str, description: str, input_schema: dict[str, Any]) -> Tool:
         async def call(**arguments: Any) -> Feedback:

@@ -10,12 +10,16 @@ from open_rl.config import Config
 from open_rl.data.messages import conversation_of, tool_name
 from open_rl.envs.agent_loop import Request, Sampled
 from open_rl.envs.env import LimitReached
-from open_rl.envs.pool import EnvPool, Seat
+from open_rl.envs.pool import EnvPool
+from open_rl.envs.seat import Seat, take_seat
 from open_rl.envs.turns import TOKEN_KEYS, Generate, Limits, Turns
 from open_rl.episode import Conversation, Episode, Message, Task
 from open_rl.errors import DataError, EnvError
 from open_rl.model.source import ModelSource
 from open_rl.reasoning import OPEN, after_reasoning, split_reasoning
+
+# How often an episode may begin, if crashes keep taking a state that cannot be replayed.
+_MAX_STARTS = 5
 
 
 class Playground:
@@ -42,13 +46,16 @@ class Playground:
             self._pool.close()
 
     async def play(self, task: Task, generate: Generate, limits: Limits) -> Episode:
-        turns = Turns(generate, limits, task.prompt_ids)
-        episode = turns.episode
-        if self._pool is None:
-            episode.completion = self._text(await turns.sample(task.prompt_ids))
-        else:
-            async with self._pool.seat() as seat:
+        for _ in range(_MAX_STARTS):
+            turns = Turns(generate, limits, task.prompt_ids)
+            episode = turns.episode
+            if self._pool is None:
+                episode.completion = self._text(await turns.sample(task.prompt_ids))
+                break
+            async with take_seat(self._pool) as seat:
                 await self._interact(task, turns, seat)
+            if not seat.must_restart:
+                break
         episode.truncated = episode.limit is not None
         return episode
 
@@ -84,7 +91,7 @@ class Playground:
 
     async def _converse(self, task: Task, turns: Turns, seat: Seat) -> None:
         episode = turns.episode
-        opening, own_tools = await seat.open(task.columns)
+        opening, own_tools = await seat.act("open", task.columns, turns.limits.prompt_tokens)
         assert not isinstance(task.prompt, str)
         episode.prompt = _joined(task.prompt, opening) if opening else None
         conversation = conversation_of(episode.prompt or task.prompt, task.columns, self.tools)
@@ -120,7 +127,7 @@ class Playground:
     async def _loop(self, task: Task, turns: Turns, seat: Seat) -> None:
         episode = turns.episode
         start = {"row": task.columns, "prompt": task.prompt, "prompt_ids": task.prompt_ids.tolist()}
-        asked = await seat.open(start)
+        asked = await seat.act("open", start)
         while isinstance(asked, Request):
             ids = [*asked.token_ids, *asked.stop_ids]
             if not (asked.token_ids and 0 <= min(ids) <= max(ids) < self._vocabulary):

@@ -2,24 +2,31 @@
 
 import asyncio
 import inspect
-import json
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from open_rl.chat.tool_calls import Call
-from open_rl.data.messages import parse_messages, tool_name, with_standard_fields
-from open_rl.envs.env import Env, Feedback, Observation, Tool
+from open_rl.data.messages import tool_name
+from open_rl.envs.env import Env, Feedback, Tool
+from open_rl.envs.observations import (
+    as_json,
+    as_messages,
+    as_text,
+    characters,
+    cut_messages,
+    cut_text,
+)
 from open_rl.envs.tools import bind, tool_schema
 from open_rl.episode import Message
 from open_rl.errors import EnvError, OpenRLError
-from open_rl.excerpt import excerpt
+from open_rl.rewards.values import finite
 
 Tools = Sequence[Callable[..., Any] | Tool]
+
+# Ordinary text has about 4. An opening with more cannot be expected to fit, and is not tokenised.
+_CHARACTERS_PER_TOKEN = 32
 
 
 class Session:
@@ -66,18 +73,29 @@ class EnvSession(Session):
         self._shared, self._own = by_name(tools), by_name(())
         self._ended = False
 
-    async def open(self, row: dict[str, Any]) -> tuple[list[Message], list[dict[str, Any]]]:
-        """What the Env adds to the prompt, and the schemas of its own tools."""
+    async def open(
+        self, row: dict[str, Any], prompt_tokens: int
+    ) -> tuple[list[Message], list[dict[str, Any]]]:
+        """What the Env adds to the prompt, and the schemas of its own tools.
+
+        These state the problem, so they are refused if they are too long, and never cut.
+        """
         self._env = await self.call(self._build)
-        opening = await self.call(partial(self._env.reset, row))
+        opening = as_messages(await self.call(partial(self._env.reset, row)))
         self._own = by_name(self._env.tools)
-        return _as_messages(opening), as_json(list(map(tool_schema, self._own.values())))
+        schemas = as_json(list(map(tool_schema, self._own.values())))
+        if (size := characters([opening, schemas])) > prompt_tokens * _CHARACTERS_PER_TOKEN:
+            raise EnvError(
+                f"`reset` adds {size:,} characters to the prompt, and there is room for "
+                f"{prompt_tokens:,} tokens (data.max_prompt_tokens)"
+            )
+        return opening, schemas
 
     async def step(self, reply: str) -> Feedback:
         feedback = await self.call(partial(self._env.step, reply))
         if not isinstance(feedback, Feedback):
             raise EnvError(f"step must return an open_rl.Feedback, not {feedback!r:.80}")
-        messages = _as_messages(feedback.observation)
+        messages = cut_messages(as_messages(feedback.observation), self._max_characters)
         return Feedback(messages, finite(feedback.reward), bool(feedback.done) or not messages)
 
     async def use_tools(self, calls: list[Call], offered: list[str]) -> Feedback:
@@ -111,14 +129,13 @@ class EnvSession(Session):
                 partial(function, **arguments), apart=call.name not in self._own
             )
             feedback = result if isinstance(result, Feedback) else Feedback(result)
-            text = _as_text(feedback.observation)
+            text = as_text(feedback.observation)
         except OpenRLError:  # The machinery has failed, and not the model.
             raise
         except (Exception, SystemExit) as error:
             feedback, text = Feedback(), f"Error: {type(error).__name__}: {error}"
         self._ended |= bool(feedback.done)
-        text = excerpt(text, self._max_characters)
-        return Feedback(text.encode(errors="replace").decode(), feedback.reward)
+        return Feedback(cut_text(text, self._max_characters), feedback.reward)
 
 
 def by_name(tools: Tools) -> dict[str, Callable[..., Any] | Tool]:
@@ -126,31 +143,3 @@ def by_name(tools: Tools) -> dict[str, Callable[..., Any] | Tool]:
     if len(named) < len(tools):
         raise EnvError("tools: two tools have the same name")
     return named
-
-
-def finite(reward: float) -> float:
-    if not math.isfinite(reward):
-        raise EnvError(f"a reward must be finite, not {reward}")
-    return float(reward)
-
-
-def as_json(value: Any) -> Any:
-    """Plain data, which the rollout process can receive without the user's code."""
-    return to_jsonable_python(
-        value,
-        inf_nan_mode="null",
-        fallback=lambda v: v.tolist() if hasattr(v, "tolist") else str(v),
-    )
-
-
-def _as_text(result: Any) -> str:
-    if result is None or isinstance(result, str | float):
-        return "" if result is None else str(result)
-    plain = as_json(result)
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-
-
-def _as_messages(observation: Observation) -> list[Message]:
-    if isinstance(observation, str):
-        return [{"role": "user", "content": observation}]
-    return with_standard_fields(parse_messages(as_json(observation or []), "the observation"))

@@ -29,13 +29,13 @@ class Limits:
 
 class Turns:
     def __init__(self, generate: Generate, limits: Limits, prompt_ids: np.ndarray) -> None:
-        self._generate, self._limits = generate, limits
+        self._generate, self.limits = generate, limits
         self.episode = Episode(prompt_ids, np.empty(0), np.empty(0), turns=0)
 
     async def sample(
         self, context: np.ndarray, max_tokens: int | None = None, stop_ids: tuple[int, ...] = ()
     ) -> Episode:
-        episode, limits = self.episode, self._limits
+        episode, limits = self.episode, self.limits
         if not episode.turns:
             if not 0 < len(context) <= limits.prompt_tokens:
                 raise EnvError(

@@ -11,6 +11,7 @@ from typing import Any
 from open_rl import user_code
 from open_rl.episode import Score
 from open_rl.errors import RewardError
+from open_rl.excerpt import MAX_ERROR_CHARACTERS, excerpt
 from open_rl.rewards.builtin import VERIFIERS
 from open_rl.rewards.routing import AUTO, Reward
 from open_rl.rewards.values import one_for_each
@@ -85,7 +86,8 @@ class _Call:
             )
 
     def fail(self, error: Exception) -> list[Score]:
-        return [Score(error=user_code.describe(error)) for _ in self._scores]
+        cause = excerpt(user_code.describe(error), MAX_ERROR_CHARACTERS)
+        return [Score(error=cause) for _ in self._scores]
 
 
 def _as_function(verifier: Verifier) -> Callable[..., Any]:

@@ -1,0 +1,65 @@
+"""Turns what tools and environments return into messages of a bounded size."""
+
+import json
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from open_rl.data.messages import parse_messages, with_standard_fields
+from open_rl.envs.env import Observation
+from open_rl.episode import Message
+from open_rl.errors import EnvError
+from open_rl.excerpt import excerpt
+
+
+def as_json(value: Any) -> Any:
+    """Plain data, which the rollout process can receive without the user's code."""
+    return to_jsonable_python(
+        value,
+        inf_nan_mode="null",
+        fallback=lambda v: v.tolist() if hasattr(v, "tolist") else str(v),
+    )
+
+
+def as_text(result: Any) -> str:
+    if result is None or isinstance(result, str | float):
+        return "" if result is None else str(result)
+    plain = as_json(result)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def as_messages(observation: Observation) -> list[Message]:
+    if observation is None:
+        return []
+    if isinstance(observation, str):
+        return [{"role": "user", "content": observation}]
+    return with_standard_fields(parse_messages(as_json(observation), "the observation"))
+
+
+def characters(value: Any) -> int:
+    """Count the text in a message, a schema, or anything else made of lists and dicts."""
+    if isinstance(value, dict):
+        return characters([*value, *value.values()])
+    return sum(map(characters, value)) if isinstance(value, list) else len(str(value))
+
+
+def cut_text(text: str, limit: int) -> str:
+    """Cut out the middle, and replace any lone surrogate, which a tokenizer would refuse."""
+    return excerpt(text, limit).encode(errors="replace").decode()
+
+
+def cut_messages(messages: list[Message], limit: int) -> list[Message]:
+    """Cut the contents to `limit` characters in all. The longest messages give way first."""
+    fields = [v for m in messages for key, v in m.items() if key not in ("role", "content")]
+    if (size := characters(fields)) > limit:  # Calls and ids would not survive a cut.
+        raise EnvError(
+            f"the observation has {size:,} characters in fields other than `content`, and the "
+            f"limit is {limit:,} (rollout.max_tool_characters)"
+        )
+    lengths, share = sorted(len(message["content"]) for message in messages), limit
+    for place, length in enumerate(lengths):
+        share = limit // (len(lengths) - place)
+        if length > share:
+            break
+        limit -= length
+    return [message | {"content": cut_text(message["content"], share)} for message in messages]
