@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -37,6 +38,7 @@ class Worker:
         arguments = [__name__, target, str(theirs.fileno())]
         self._child = Child(arguments, env=env, log=log, pass_fds=[theirs.fileno()])
         theirs.close()
+        self._name = name
         self._death = ActorError(f"the {name} process died" + (f"; see {log}" if log else ""))
         self._calls: dict[int, Future[Any]] | None = {}  # None once the process is gone.
         self._ids = itertools.count()
@@ -63,12 +65,24 @@ class Worker:
             else:
                 call = next(self._ids)
                 self._calls[call] = future
-                self._sender.submit(self._connection.send, (call, method, args))
+                self._sender.submit(self._send, call, method, args)
         return future
 
     def stop(self) -> None:
         self._child.stop()
         self._abandon_calls()
+
+    def _send(self, call: int, method: str, args: tuple[Any, ...]) -> None:
+        try:
+            payload = ForkingPickler.dumps((call, method, args))
+        except Exception as error:  # The child never hears of this call, so it is answered here.
+            with self._lock:
+                future = self._calls.pop(call) if self._calls else None
+            if future:
+                failure = f"could not send the arguments of {method} to the {self._name} process"
+                future.set_exception(ActorError(f"{failure}: {error!r}"))
+        else:
+            self._connection.send_bytes(payload)  # If the child has died, `_receive` reports it.
 
     def _receive(self) -> None:
         try:
