@@ -59,6 +59,23 @@ def test_overrides_reach_into_short_forms_and_lists(load):
     assert load("reward=[math, exact]", "reward.1.weight=2").reward[1].weight == 2
 
 
+def test_a_config_cannot_grow_past_its_limits_by_aliases_or_overrides(load):
+    def repeated(form, times):
+        lines = [f"a{n + 1}: &a{n + 1} {form.replace('*', f'*a{n}')}" for n in range(times)]
+        return "\n".join([f"{WHOLE}a0: &a0 {{k: 1}}", *lines])
+
+    for text in (repeated("[*]", 600), f"{WHOLE}chat: &loop {{options: *loop}}"):
+        with pytest.raises(ConfigError, match="nested deeper than 16"):
+            load(text=text)
+    for form in ("[" + "*, " * 30 + "]", "{<<: [" + "*, " * 30 + "]}"):
+        with pytest.raises(ConfigError, match="counting its aliases"):
+            load(text=repeated(form, 7))
+    for override in ("a." * 2000 + "a=1", "chat.options.a=" + "[" * 600 + "]" * 600):
+        with pytest.raises(ConfigError, match="nested deeper than 16"):
+            load(override)
+    assert load(text=f"{WHOLE}chat: {{options: {{a: &a [1], b: *a}}}}").chat.options["b"] == [1]
+
+
 def test_eval_sets_can_be_named(load):
     sets = load("data.eval={easy: a.csv, hard: {path: org/b, split: val}}").data.eval
     assert [(s.label, s.path) for s in sets] == [("easy", "a.csv"), ("hard", "org/b")]
@@ -71,6 +88,16 @@ def test_eval_sets_can_be_named(load):
         ("Steps=5", "Steps: unknown key; did you mean steps?"),
         ("lr=1", "lr: unknown key; did you mean optim.lr?"),
         ("data.train.splt=a", "data.train.0.splt: unknown key; did you mean split?"),
+        ("epochs=2", "epochs: unknown key; a run's length is `steps`, and one pass"),
+        ("sft.num_train_epochs=2", "a run's length is `steps`"),
+        ("objective.epoch=2", "did you mean epochs?"),
+        ("top_p=0.9", "training samples without it"),
+        ("eval.steps=5", "set by `every`"),
+        ("rollout.max_steps=5", "an episode has rollout.max_turns"),
+        ("objective.eps=0.2", "the clipping range is objective.clip_low"),
+        ("data.max_tokens=9", "prompts have data.max_prompt_tokens"),
+        ("rollout.min_tokens=9", "replies have no least length"),
+        ("checkpoint.keep_last=2", "`keep` counts the latest"),
         ("steps=0", "steps: Input should be greater than 0"),
         ("optim.lr=nan", "optim.lr: Input should be a finite number"),
         ("objective=ppo", "objective.name: 'ppo' is unknown; choose from dapo, grpo"),

@@ -1,7 +1,9 @@
 """Reads a YAML config and `key=value` overrides, and says what is wrong with them."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,6 +17,27 @@ from open_rl.errors import ConfigError, listing, nearest
 MAX_CONFIG_BYTES = 256 * 1024
 MAX_NESTING = 16
 _SHORT_FORMS = {"reward": "name", "objective": "name", "env": "name", "teacher": "model"}
+# Aliases let a short YAML text stand for a huge one.
+_MAX_VALUES = MAX_CONFIG_BYTES
+# Keys that people bring from other trainers, and whose nearest key here means something else. Each
+# pattern must match a whole dotted key.
+_FALSE_FRIENDS = {
+    r"(?!objective\.).*epochs?": (
+        "a run's length is `steps`, and one pass over the data takes at most its rows / "
+        "rollout.prompts_per_step steps (in SFT, its rows / sft.conversations_per_step)"
+    ),
+    r"(?!eval\.)(.*\.)?top_[pk]": (
+        "training samples without it, and eval.top_p and eval.top_k apply to evaluations alone"
+    ),
+    r"(eval|checkpoint)\.(save_|eval_)?steps": "the steps between two of them are set by `every`",
+    r"(rollout|env)\.(max_)?steps": "a run has `steps`, and an episode has rollout.max_turns",
+    r"(objective\.)?(eps|epsilon)": (
+        "the clipping range is objective.clip_low and objective.clip_high, and Adam's is optim.eps"
+    ),
+    r"data\.max_tokens": "prompts have data.max_prompt_tokens, and replies rollout.max_tokens",
+    r"(rollout|eval)\.min_\w*tokens": "replies have no least length",
+    r"checkpoint\.keep_(last|latest)": "`keep` counts the latest, and `keep_best` the best",
+}
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -49,6 +72,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise ConfigError(f"{override!r}: an override is key=value, such as optim.lr=1e-6")
+        if key.count(".") >= MAX_NESTING:
+            raise ConfigError(f"{key:.60}...: nested deeper than {MAX_NESTING} levels")
         # Other values stay text until the key's type is known, so `run_dir=007` is not 7.
         if ".options." in key:
             value = parse_option(value)
@@ -67,6 +92,7 @@ def parse_option(text: str) -> Any:
 
 
 def validate[S: Section](section: type[S], settings: Any, origin: str) -> S:
+    _require_bounded(settings, origin)
     try:
         return section.model_validate(settings)
     except ValidationError as error:
@@ -86,12 +112,33 @@ def parse_yaml(text: str, origin: str) -> Any:
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_NESTING:
                 raise ConfigError(f"{origin}: nested deeper than {MAX_NESTING} levels")
+        _require_bounded(yaml.compose(text, _StrictLoader), origin)
         return yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{origin}, line {line}: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{origin}: {error}") from None
+
+
+def _require_bounded(root: Any, origin: str) -> None:
+    """Refuse settings, or YAML's nodes for them, that are too deep or too many to validate."""
+    level, room = [root], _MAX_VALUES
+    for _ in range(MAX_NESTING + 1):
+        level = list(islice((item for value in level for item in _items(value)), room + 1))
+        if not level:
+            return
+        if (room := room - len(level)) < 0:
+            raise ConfigError(f"{origin}: holds over {_MAX_VALUES:,} values, counting its aliases")
+    raise ConfigError(f"{origin}: nested deeper than {MAX_NESTING} levels")
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, yaml.MappingNode):
+        return chain.from_iterable(value.value)
+    if isinstance(value, yaml.SequenceNode):
+        return value.value
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
@@ -133,6 +180,9 @@ def _explain(root: type[Section], problem: Any) -> str:
 
 
 def _suggest(root: type[Section], section: str, name: str) -> str:
+    for pattern, advice in _FALSE_FRIENDS.items():
+        if re.fullmatch(pattern, f"{section}.{name}".removeprefix(".").lower()):
+            return advice
     keys = [key.rpartition(".") for key in config_keys(root)]
     elsewhere = ["".join(key) for key in keys if key[2] == name]
     if elsewhere:
