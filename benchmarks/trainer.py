@@ -50,7 +50,7 @@ def plan_for(load: Workload, model: str, scratch: Path, overrides: list[str]) ->
     config = load_config(file, [*(f"rollout.{k}={getattr(load, k)}" for k in keys), *overrides])
     task = Task("", "", {}, np.zeros(load.prompt_tokens))
     teacher = config.teacher and ModelSource.open(config.teacher.model)
-    return Plan(config, ModelSource.open(model), [task], [1], {}, [], 0, teacher)
+    return Plan(config, ModelSource.open(model), [task], [1], {}, [], [], teacher)
 
 
 def time_step(module: GRPOTrainModule, load: Workload, rng: np.random.Generator) -> np.ndarray:

@@ -5,6 +5,7 @@ steps: 200
 data:
   train: {path: openai/gsm8k, subset: main, split: train}
   eval: {path: openai/gsm8k, subset: main, split: test}
+  skip_bad_rows: true
 reward: math
 rollout: {prompts_per_step: 8, samples_per_prompt: 16, max_tokens: 512}
 optim: {lr: 1e-6}

@@ -11,6 +11,7 @@ data:
     standard library. Otherwise end with the answer in \boxed{}, and box nothing else.
   max_prompt_tokens: 2048
   skip_long_prompts: true
+  skip_bad_rows: true
 # Not `auto`, since AIME's rows have no `dataset` column. `math` passes over the code rows.
 reward: [{name: code, datasets: code}, math]
 rollout: {prompts_per_step: 64, samples_per_prompt: 8, max_tokens: 8192}

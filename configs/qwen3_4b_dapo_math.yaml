@@ -8,6 +8,7 @@ data:
   system_prompt: Work through the problem. End with the answer in \boxed{}, and box nothing else.
   max_prompt_tokens: 2048
   skip_long_prompts: true
+  skip_bad_rows: true
 reward: math
 rollout: {prompts_per_step: 8, samples_per_prompt: 16, max_tokens: 8192, max_staleness: 4, refill: 4}
 objective:

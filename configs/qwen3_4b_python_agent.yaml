@@ -9,6 +9,7 @@ data:
     NumPy or SymPy. End with the answer in \boxed{}, and box nothing else.
   max_prompt_tokens: 2048
   skip_long_prompts: true
+  skip_bad_rows: true
 tools: [python]
 reward: math
 rollout: {prompts_per_step: 16, samples_per_prompt: 8, max_tokens: 8192}  # Tool results count too.

@@ -110,9 +110,9 @@ def listing(problems: Sequence[str], most: int = 10) -> str:
     return "".join(f"\n  {line}" for line in [*problems[:most], *rest])
 
 
-def refuse_bad_rows(problems: Sequence[str]) -> None:
+def refuse_bad_rows(problems: Sequence[str], fix: str = "") -> None:
     if problems:
-        raise DataError(f"bad rows in the data:{listing(problems)}")
+        raise DataError(f"bad rows in the data:{listing(problems)}\n{fix}".rstrip())
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ from open_rl.cluster.guard import SECRET_VARIABLE
 from open_rl.cluster.placement import place
 from open_rl.config import Config, DataSource, RewardConfig
 from open_rl.data.order import Order
+from open_rl.data.screening import BadRow, SkippedRows, SourceRows, skip_or_refuse
 from open_rl.data.sources import expected_rows
 from open_rl.data.tasks import TaskReader
 from open_rl.envs.play import Playground
@@ -43,7 +44,7 @@ class Plan:
     source_sizes: list[int]
     eval: dict[str, list[Task]]
     rewards: list[Reward]
-    skipped_prompts: int
+    skipped: list[SkippedRows]
     teacher: ModelSource | None = None
 
     @property
@@ -122,41 +123,23 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         config.supervised,
         prompt_is_optional=bool(config.env.name),
     )
-    skipped = 0
-
-    def load(source: DataSource, split: str, max_tokens: int) -> list[Task]:
-        nonlocal skipped
-        limit, reason = _prompt_limit(config, model, 0 if config.supervised else max_tokens)
-        tasks = list(with_progress(reader.read(source, split), source.path, expected_rows(source)))
-        long = [task for task in tasks if task_length(task) > limit]
-        # An evaluation that left prompts out would not be the evaluation it is named for.
-        if split == "train" and data.skip_long_prompts and len(long) < len(tasks):
-            skipped += len(long)
-        else:
-            what = "conversation" if config.supervised else "prompt"
-            fix = "; data.skip_long_prompts=true leaves such rows out" if split == "train" else ""
-            reader.problems.extend(
-                f"{task.origin}: the {what} has {task_length(task):,} tokens, but {reason}{fix}"
-                for task in long
-            )
-        return [task for task in tasks if task_length(task) <= limit] if long else tasks
-
-    sources = [load(s, "train", config.rollout.max_tokens) for s in data.train if training]
-    train = list(chain(*sources))
-    evals = {source.label: load(source, "test", config.eval_max_tokens) for source in data.eval}
-    tasks, rewards = [*train, *chain(*evals.values())], []
+    train_rows = [_load(reader, config, model, s, is_eval=False) for s in data.train if training]
+    eval_rows = [_load(reader, config, model, source, is_eval=True) for source in data.eval]
+    sources, has_env = [*train_rows, *eval_rows], bool(config.env.name)
+    configs = config.reward or ([] if has_env or config.supervised else [RewardConfig(name=AUTO)])
+    rewards = resolve_rewards(configs, [task for rows in sources for task in rows.tasks])
     if not config.supervised:
-        has_env = bool(config.env.name)
-        configs = config.reward or ([] if has_env else [RewardConfig(name=AUTO)])
+        for rows in sources if config.objective.uses_rewards or config.curriculum else eval_rows:
+            rows.reject(unjudgeable(configs, rewards, rows.tasks, has_env))
+    skipped = skip_or_refuse(sources, data)
+    train = [task for rows in train_rows for task in rows.tasks]
+    evals = {source.label: rows.tasks for source, rows in zip(data.eval, eval_rows, strict=True)}
+    tasks, sizes = [*train, *chain(*evals.values())], [len(rows.tasks) for rows in train_rows]
+    if skipped:  # `auto` may now need fewer verifiers.
         rewards = resolve_rewards(configs, tasks)
-        judged = (
-            tasks if config.objective.uses_rewards or config.curriculum else tasks[len(train) :]
-        )
-        reader.problems += unjudgeable(configs, rewards, judged, has_env)
-        if training and not reader.problems:
-            reader.problems += idle(rewards, tasks)
-    refuse_bad_rows(reader.problems)
-    plan = Plan(config, model, train, list(map(len, sources)), evals, rewards, skipped, teacher)
+    if training:
+        refuse_bad_rows(idle(rewards, tasks))
+    plan = Plan(config, model, train, sizes, evals, rewards, skipped, teacher)
     if config.trainer.pack_length and config.trainer.pack_length < plan.longest_trained:
         raise ConfigError(
             f"trainer.pack_length: one episode can have {plan.longest_trained:,} tokens"
@@ -173,6 +156,27 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         limits = plan.train_limits if training else plan.eval_limits
         asyncio.run(rehearse(model, tasks, rewards, plan.playground(), plan.scorer(), limits))
     return plan
+
+
+def _load(
+    reader: TaskReader, config: Config, model: ModelSource, source: DataSource, *, is_eval: bool
+) -> SourceRows:
+    max_tokens = config.eval_max_tokens if is_eval else config.rollout.max_tokens
+    limit, reason = _prompt_limit(config, model, 0 if config.supervised else max_tokens)
+    what = "conversation" if config.supervised else "prompt"
+
+    def within_limit(result: Task | BadRow) -> Task | BadRow:
+        if isinstance(result, BadRow) or (length := task_length(result)) <= limit:
+            return result
+        cause = f"the {what} has {length:,} tokens, but {reason}"
+        return BadRow(result.origin, cause, too_long=True)
+
+    rows, results = (
+        SourceRows(source.path, is_eval),
+        reader.read(source, "test" if is_eval else "train"),
+    )
+    rows.add(map(within_limit, with_progress(results, source.path, expected_rows(source))))
+    return rows
 
 
 def _check_resources(config: Config, model: ModelSource) -> None:

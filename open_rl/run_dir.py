@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("run_dir", "steps", "trainer", "actor", "eval", "checkpoint", "wandb"), True),
     **dict.fromkeys(("resources", "slurm", "beaker", "curriculum"), True),
-    "data": {"eval"},
+    "data": {"eval", "skip_bad_rows"},
     "reward": {"__all__": {"timeout", "workers"}},
     "env": {"workers", "max_episodes"},
     "rollout": {"max_staleness", "refill", "max_empty_steps", "max_seconds", "stall_timeout"},

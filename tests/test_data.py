@@ -192,7 +192,7 @@ def test_a_bad_file_is_named(plan, name, content, message):
 def test_long_prompts_can_be_left_out_of_training_but_not_of_evaluation(plan, tmp_path):
     text = JSONL + json.dumps({"question": "x" * 100, "answer": 1})
     result = plan(text, data={"skip_long_prompts": True})
-    assert (len(result.train), result.skipped_prompts) == (2, 1)
+    assert (len(result.train), len(result.skipped[0].rows)) == (2, 1)
     with pytest.raises(DataError, match="line 3: the prompt has 107"):
         plan(text, data={"skip_long_prompts": True, "eval": str(tmp_path / "a.jsonl")})
     with pytest.raises(ConfigError, match=r"trainer\.pack_length"):

@@ -93,7 +93,10 @@ def test_a_run_draws_by_weight_and_logs_each_dataset(tiny_model, tmp_path):
     train = [train[0] | {"weight": 1}, train[1] | {"weight": 3, "name": "small"}]
     rollout = {"drop_equal_rewards": False, "max_staleness": 0}
     config = tiny.write_run(tmp_path, tiny_model(), steps=1, data={"train": train}, rollout=rollout)
-    tiny.open_rl("train", config)
+    with (tmp_path / "train.jsonl").open("a") as file:
+        file.write("{}\n" * 25)
+    tiny.open_rl("train", config, "data.skip_bad_rows=true")
+    assert (tmp_path / "run" / "logs" / "skipped-rows.log").read_text().count("no prompt") == 25
     line = tiny.read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]
     saved = tiny.read_jsonl(tmp_path / "run" / "rollouts" / "step_000001.jsonl")
     assert Counter(record["dataset"] for record in saved) == {"train": 8, "small": 24}

@@ -173,7 +173,7 @@ def test_gsm8k_rewards_the_final_number(plan_of):
 def test_the_base_model_is_asked_for_a_box_and_stops_at_either_end_token(plan_of):
     plan = plan_of("qwen3_4b_dapo_math")
     primes, aime = plan.tasks
-    assert plan.skipped_prompts == 1
+    assert [row.too_long for row in plan.skipped[0].rows] == [True]
     for task in plan.tasks:
         assert "\\boxed{}" in shown(plan, task)
         assert shown(plan, task).endswith("$.<|im_end|>\n<|im_start|>assistant\n")
@@ -222,6 +222,11 @@ def test_each_row_of_the_mix_is_judged_by_its_own_verifier_alone(plan_of):
         {name: reward} for name in ("math", "code", "math") for reward in (1, 0)
     ]
     assert rewards(episodes) == [1, 0] * 3
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_one_bad_row_does_not_stop_a_recipe(recipe):
+    assert config_of(recipe).data.skip_bad_rows
 
 
 def test_the_dapo_recipe_has_open_instructs_settings():

@@ -27,7 +27,7 @@ def plan_for(shape, max_tokens=4096, **sections):
     )
     settings = tiny.config(rollout={"max_tokens": max_tokens}, **sections)
     task = Task("", "", {}, np.zeros(200))
-    return Plan(settings, ModelSource(shape, None, config, None, (), None), [task], [1], {}, [], 0)
+    return Plan(settings, ModelSource(shape, None, config, None, (), None), [task], [1], {}, [], [])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
+from open_rl.data.screening import SourceRows
 from open_rl.data.tasks import TaskReader
 from open_rl.episode import Episode
 from open_rl.errors import refuse_bad_rows
@@ -18,10 +19,10 @@ from open_rl.terminal import console, printable
 
 def show_masks(source: DataSource, chat: Chat, *, as_json: bool) -> None:
     """Prints nothing if a row is bad, so that line n of the JSON is always row n."""
-    reader = TaskReader(chat, DataConfig(), supervised=True)
-    tasks = list(reader.read(source, "train"))
-    refuse_bad_rows(reader.problems)
-    for task in tasks:
+    rows = SourceRows(source.path)
+    rows.add(TaskReader(chat, DataConfig(), supervised=True).read(source, "train"))
+    refuse_bad_rows(list(map(str, rows.bad)))
+    for task in rows.tasks:
         assert task.demonstration
         if as_json:
             print(json.dumps(_record(chat, task.demonstration)))

@@ -4,18 +4,21 @@ import argparse
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from open_rl.signals import INTERRUPTED, StopRequest
-from open_rl.terminal import say
+from open_rl.terminal import printable, say
 
 if TYPE_CHECKING:
     from open_rl.config import Config
     from open_rl.plan import Plan
     from open_rl.run_dir import RunDir
+
+_LISTED_ROWS = 20
 
 
 def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
@@ -48,8 +51,8 @@ def _plan_training(config: "Config", run_dir: "RunDir") -> "Plan":
 
     plan = make_plan(config)
     run_dir.require_same_prompts(plan.prompts_digest)
-    if plan.skipped_prompts:
-        say(f"Leaving out {plan.skipped_prompts:,} training prompts that are too long.")
+    for skipped in plan.skipped:
+        say(skipped.describe(_LISTED_ROWS))
     for line in report_overlap(plan.train, plan.eval, env=bool(config.env.name)):
         say(line)
     return plan
@@ -116,6 +119,8 @@ def _evaluate(args: argparse.Namespace) -> None:
     from open_rl.sizing import size_run
 
     plan = make_plan(config, training=False)
+    for skipped in plan.skipped:
+        print(printable(skipped.describe(_LISTED_ROWS)), file=sys.stderr)
     if config.supervised:
         from open_rl.train.module import GRPOTrainModule
         from open_rl.train.supervised import held_out_losses

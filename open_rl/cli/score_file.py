@@ -43,7 +43,8 @@ def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: 
     rewards = resolve_rewards(configs, tasks)
     if not (pairs or problems):
         raise DataError(f"{source.path}: has no rows")
-    refuse_bad_rows(problems + unjudgeable(configs, rewards, tasks, env=False))
+    unjudged = unjudgeable(configs, rewards, tasks, env=False)
+    refuse_bad_rows(problems + [f"{task.origin}: {cause}" for task, cause in unjudged])
     refuse_bad_rows(idle(rewards, tasks))
     columns = dict.fromkeys(name for task in tasks for name in task.columns)
     asyncio.run(_report(Scorer(rewards, list(columns), steps=0), pairs, as_json))

@@ -62,6 +62,7 @@ class DataConfig(Section):
     wrap_prompts: bool = False
     max_prompt_tokens: PositiveInt | None = None
     skip_long_prompts: bool = False
+    skip_bad_rows: bool = False
 
     @field_validator("train")
     @classmethod

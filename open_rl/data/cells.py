@@ -43,6 +43,11 @@ def text_cell(cell: str) -> str:
     return ListCell(cell) if _LIST_CELL.match(cell) else cell
 
 
+def is_shortened_list(value: Any) -> bool:
+    """NumPy prints dots in place of the middle of an array that has over 1,000 items."""
+    return isinstance(value, ListCell) and "..." in value.split() and decoded(value) is value
+
+
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()

@@ -83,8 +83,9 @@ def _records(
         options = {"delimiter": header.delimiter, "skipinitialspace": skip_spaces, "strict": True}
         try:
             for cells in csv.reader(lines, **options):  # type: ignore[arg-type]
-                if len(taken) > 1 and _are_swallowed_rows(taken, header):
-                    raise csv.Error("a quote opens here and closes in a later row")
+                may_be_joined = len(taken) > 1 or 0 < len(cells) < len(header.names)
+                if may_be_joined and _are_swallowed_rows(taken, header):
+                    raise csv.Error("a quote opens here and closes in another cell")
                 yield number, cells
                 number += len(taken)
                 taken.clear()
@@ -105,7 +106,8 @@ def _fit_the_header(lines: list[str], header: _Header) -> bool:
     """Return whether each line would be a row, if its quotes were text."""
     rows, width = [header.split(line) for line in lines if line.strip()], len(header.names)
     if header.delimiter == "\t":  # A row may lack its last cells, but code is indented by tabs.
-        return all(len(row) > 1 and row[0] for row in rows) and width <= max(map(len, rows))
+        is_full = any(len(row) >= width for row in rows)
+        return is_full and all(len(row) > 1 and row[0] for row in rows)
     return all(len(row) == width > 1 for row in rows)
 
 

@@ -1,6 +1,7 @@
 """Reads conversations and tool schemas in the forms that datasets have, into one form."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ _TRAIN_SWITCHES = ("train", "weight", "step_loss_mask")
 _IN_PLACE_OF_CONTENT = {"tool_calls", "function_call", "function_calls", *REASONING_FIELDS}
 # OpenAI's, Llama's, LangChain's and Anthropic's.
 _ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
+_TRANSCRIPT_ROLE = re.compile(r"^(system|user|assistant): ", re.MULTILINE)
+_NEXT_ROLE = {"system": "user", "user": "assistant", "assistant": "user"}
 
 
 def parse_messages(value: Any, column: str) -> list[Message]:
@@ -39,6 +42,26 @@ def parse_messages(value: Any, column: str) -> list[Message]:
     if len(value) > MAX_MESSAGES:
         raise DataError(f"{column} has {len(value):,} messages; the limit is {MAX_MESSAGES:,}")
     return [_parse_message(message, f"{column}[{i}]") for i, message in enumerate(value)]
+
+
+def parse_transcript(text: str) -> list[Message] | None:
+    """Return the messages of a conversation that open-instruct has flattened, or None.
+
+    Its Dolci datasets join the messages by newlines, each as "role: content". A role that is out of
+    turn is part of a message. A text that ends in "assistant:" is written to be continued as it is.
+    """
+    if not text.startswith(("system: ", "user: ")) or text.rstrip().endswith("\nassistant:"):
+        return None
+    starts: list[re.Match[str]] = []
+    for start in _TRANSCRIPT_ROLE.finditer(text):
+        if len(starts) <= MAX_MESSAGES and (not starts or start[1] == _NEXT_ROLE[starts[-1][1]]):
+            starts.append(start)
+    ends = [*(start.start() - 1 for start in starts[1:]), len(text)]
+    messages = [
+        {"role": start[1], "content": text[start.end() : end]}
+        for start, end in zip(starts, ends, strict=True)
+    ]
+    return messages if any(message["role"] == "user" for message in messages) else None
 
 
 def conversation_of(

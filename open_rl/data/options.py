@@ -1,30 +1,39 @@
-"""Reads the options of a multiple-choice row, in the layouts that datasets have."""
+"""Reads the options of a multiple-choice row, in the layouts that datasets have, and shows them."""
 
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
-from open_rl.data.cells import column, decoded
+from open_rl.data.cells import column, decoded, is_blank
 from open_rl.errors import DataError
+
+_OPTION_COLUMN = re.compile(r"(?i:(?:option|choice)[_ ]?([a-z]))|([A-Z])")
+# The last line of a prompt such as "Question: ...\nAnswer:", which the options must come before.
+_ANSWER_CUE = re.compile(r"\n(?:A|[\w ]{0,20}[Aa]nswer(?: is)?): ?\Z")
 
 
 def options_of(row: Mapping[str, Any]) -> dict[str, str]:
     """Return the text of each option by its letter, or nothing if the row has no options."""
-    value = decoded(column(row, "choices", "options"))
-    if value is None:
+    if (value := _given_options(row)) is None:
         return {}
     labels = string.ascii_uppercase
     if isinstance(value, dict):
         if isinstance(value.get("text"), list):  # As in ARC.
             keys = numeral_labels(row).values() or value.get("label") or labels
-            value = dict(zip(keys, value["text"], strict=False))
+            if not isinstance(keys, Iterable):
+                raise DataError("the options' `label` must be a list")
+            value = dict(zip(map(str, keys), value["text"], strict=False))
         value = {str(key).upper(): text for key, text in value.items() if text is not None}
         if "".join(sorted(value)) != labels[: len(value)]:
             raise DataError("the options must be labelled A, B, C and so on")
         value = [value[label] for label in sorted(value)]
     if not (isinstance(value, list | tuple) and 2 <= len(value) <= len(labels)):
         raise DataError(f"the options must be a list of 2 to {len(labels)} entries")
+    if any(isinstance(option, dict) for option in value):
+        raise DataError("each option must be text, or an object with `label` and `text`")
     options = dict(zip(labels, map(str, value), strict=False))
     bare = {key: re.sub(rf"^\(?{key}[.):]", "", text) for key, text in options.items()}
     return bare if all(bare[key] != options[key] for key in options) else options
@@ -32,8 +41,80 @@ def options_of(row: Mapping[str, Any]) -> dict[str, str]:
 
 def numeral_labels(row: Mapping[str, Any]) -> dict[str, str]:
     """Return the letter for each label, in those rows of ARC that are labelled "1", "2", "3"."""
-    value = decoded(column(row, "choices", "options"))
+    value = _given_options(row)
     labels = value.get("label") if isinstance(value, dict) else None
     if isinstance(labels, list) and labels == list("123456789")[: len(labels)]:
         return dict(zip(labels, string.ascii_uppercase, strict=False))
     return {}
+
+
+def options_to_show(row: Mapping[str, Any], prompt: str) -> str:
+    """Return a lettered line for each of the row's options, unless the prompt shows them."""
+    try:
+        options = {letter: text.strip() for letter, text in options_of(row).items()}
+    except DataError:
+        return ""  # The column may serve something else. If not, the `choice` verifier says why.
+    # Some datasets list only the letters, and have the options in the question.
+    if all(text.strip("()") in ("", letter) for letter, text in options.items()):
+        return ""
+    numerals = {letter: numeral for numeral, letter in numeral_labels(row).items()}
+    prompt = " ".join(prompt.casefold().split())
+    if all(_is_shown(text, key + numerals.get(key, ""), prompt) for key, text in options.items()):
+        return ""
+    return "\n".join(f"{letter}. {text}" for letter, text in options.items())
+
+
+def insert_options(text: str, lines: str, *, is_continued: bool) -> str:
+    """Put the lines after the question. A text that the model continues needs a new line too."""
+    if cue := _ANSWER_CUE.search(text):
+        return f"{text[: cue.start()].rstrip()}\n\n{lines}\n{cue[0]}"
+    return f"{text.rstrip()}\n\n{lines}" + ("\n" if is_continued else "")
+
+
+def _is_shown(option: str, labels: str, prompt: str) -> bool:
+    """Return whether the option follows one of its labels, as in "B. Paris" or "(b) Paris"."""
+    option = " ".join(option.casefold().split()).removesuffix(".").strip("$")
+    pattern = rf"(?<!\w)[{labels.lower()}]\W{{1,8}}{re.escape(option)}"
+    return option in prompt and bool(re.search(pattern, prompt))
+
+
+def _given_options(row: Mapping[str, Any]) -> Any:
+    """Return the options as a list, as a mapping from labels, or in ARC's form; else None."""
+    has_list, lettered = _option_columns(tuple(row))
+    value = decoded(column(row, "choices", "options")) if has_list else None
+    # Columns A, B and C may be the terms of a sum, so they count only if the answer is a letter.
+    if (
+        value is None
+        and lettered
+        and _is_letter(column(row, "ground_truth", "answer", "answerkey"))
+    ):
+        texts = [row[name] for name in lettered]
+        while texts and is_blank(texts[-1]):
+            texts.pop()
+        return texts or None
+    if (
+        value
+        and isinstance(value, list)
+        and all(isinstance(v, dict) and "text" in v for v in value)
+    ):
+        labels = [option["label"] for option in value if "label" in option]
+        return {"text": [option["text"] for option in value], "label": labels or None}
+    return value
+
+
+def _is_letter(answer: Any) -> bool:
+    return isinstance(answer, str) and bool(re.fullmatch(r"\(?[A-Za-z][.)]?", answer.strip()))
+
+
+@lru_cache(maxsize=256)
+def _option_columns(names: tuple[str, ...]) -> tuple[bool, tuple[str, ...]]:
+    """Return whether a column lists the options, and any columns that hold one option each.
+
+    Those are called A, B, C or option_a, option_b, option_c.
+    """
+    found = filter(None, map(_OPTION_COLUMN.fullmatch, names))
+    by_letter = {(name[1] or name[2]).upper(): name[0] for name in found}
+    letters = takewhile(by_letter.__contains__, string.ascii_uppercase)
+    lettered = tuple(by_letter[letter] for letter in letters)
+    has_list = any(name.strip().lower() in ("choices", "options") for name in names)
+    return has_list, lettered if len(lettered) > 1 else ()

@@ -6,8 +6,9 @@ from decimal import Decimal
 from typing import Any
 
 from open_rl.config import DataConfig
-from open_rl.data.cells import ListCell, decoded, is_blank
-from open_rl.data.messages import parse_messages
+from open_rl.data.cells import ListCell, decoded, is_blank, is_shortened_list, require_shallow_cell
+from open_rl.data.messages import parse_messages, parse_transcript
+from open_rl.data.options import insert_options, options_to_show
 from open_rl.episode import Message, Prompt
 from open_rl.errors import DataError
 
@@ -18,6 +19,8 @@ _REPLY_COLUMNS = ("completion", "response", "solution", "answer")
 _KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_REPLY_COLUMNS, "dataset", "tools", "system"}
 _WHOLE_CONVERSATIONS = ("messages", "conversations")
 DEMONSTRATION_COLUMNS = (*_WHOLE_CONVERSATIONS, "prompt", "question", "problem")
+# Text in these columns is not decoded as JSON, however many brackets it has.
+_PROSE_COLUMNS = ("prompt", "question", "problem", "completion", "response", "system")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
@@ -31,6 +34,12 @@ def parse_columns(row: Any) -> dict[str, Any]:
     for name, value in row.items():
         if (known := name.strip().lower()) in _KNOWN:
             columns.setdefault(known, value)
+        if not (isinstance(value, str) and known in _PROSE_COLUMNS):
+            require_shallow_cell(value, name)
+        if known in ANSWER_COLUMNS and is_shortened_list(value):
+            raise DataError(
+                f"{name} is a list that NumPy has shortened; save the data as JSONL or Parquet"
+            )
     return columns
 
 
@@ -79,8 +88,8 @@ def parse_reply(value: Any, column: str) -> Prompt:
 def reference_answers(columns: Mapping[str, Any]) -> list[str]:
     """The accepted answers of a row. Of a worked solution, only its `####` line counts."""
     value = columns.get(_first_filled(columns, ANSWER_COLUMNS) or "")
-    if value is None and isinstance(columns.get("reward_model"), dict):
-        value = columns["reward_model"].get("ground_truth")
+    if value is None and isinstance(nested := decoded(columns.get("reward_model")), dict):
+        value = nested.get("ground_truth")
     texts = (
         _as_text(one) for one in _as_list(value) if isinstance(one, str | int | float | Decimal)
     )
@@ -123,13 +132,29 @@ def _parse_prompt_column(
     value, system = columns[column], config.system_prompt
     if column == "conversations" and isinstance(columns.get("system"), str):  # ShareGPT
         system = columns["system"] or system
-    whole = column in _WHOLE_CONVERSATIONS
-    if isinstance(value, str) and not (whole or _MESSAGES_AS_TEXT.match(value)):
-        if column == "prompt" and not (config.wrap_prompts or system):
-            return column, value  # As in TRL, a plain `prompt` is continued, not answered.
-        messages = [{"role": "user", "content": value}]
-    else:
+    if (
+        not isinstance(value, str)
+        or column in _WHOLE_CONVERSATIONS
+        or _MESSAGES_AS_TEXT.match(value)
+    ):
         messages = parse_messages(value, column)
+    elif column == "prompt" and (transcript := parse_transcript(value)):
+        messages = parse_messages(transcript, column)
+    elif column == "prompt" and not (config.wrap_prompts or system):
+        # As in TRL, a plain `prompt` is continued, not answered.
+        options = options_to_show(columns, value)
+        return column, insert_options(value, options, is_continued=True) if options else value
+    else:
+        messages = [{"role": "user", "content": value}]
+    _show_options(messages, columns)
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return column, messages
+
+
+def _show_options(messages: list[Message], columns: Mapping[str, Any]) -> None:
+    """Add a multiple-choice row's options to the last user message, unless a message has them."""
+    asked = [message for message in messages if message["role"] in ("system", "user")]
+    options = options_to_show(columns, "\n".join(message["content"] for message in asked))
+    if options and (users := [message for message in asked if message["role"] == "user"]):
+        users[-1]["content"] = insert_options(users[-1]["content"], options, is_continued=False)

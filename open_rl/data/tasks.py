@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,17 +12,25 @@ from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
 from open_rl.data import rows
 from open_rl.data.messages import conversation_of, tool_name
+from open_rl.data.screening import BadRow
 from open_rl.data.sources import read_rows
 from open_rl.episode import Task
 from open_rl.errors import DataError, nearest
 from open_rl.reasoning import is_open, unclosed_reasoning
 
+# The tokenizer takes up to 250 bytes of memory for each byte of text, so this bounds both one row
+# and one call. It is about a million tokens of English.
+MAX_TEXT_BYTES = 4 * 1024 * 1024
 _ROWS_PER_TOKENISER_CALL = 1024
+
+
+class _TooLongError(DataError):
+    """A row has more text than is safe to tokenise."""
 
 
 @dataclass
 class TaskReader:
-    """Gathers a problem for each bad row, so that one pass reports them all."""
+    """Gives a Task or a BadRow for each row, so that one pass reports all that is wrong."""
 
     chat: Chat
     config: DataConfig
@@ -31,7 +38,6 @@ class TaskReader:
     supervised: bool = False
     # An environment may write the prompt.
     prompt_is_optional: bool = False
-    problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # A chat template writes its own BOS. Plain text gets one if the model's text has one.
@@ -39,26 +45,31 @@ class TaskReader:
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos = tokenizer.bos_token_id if adds_bos else None
 
-    def read(self, source: DataSource, default_split: str) -> Iterator[Task]:
-        remaining, empty, label = read_rows(source, default_split), True, source.label
-        while chunk := list(islice(remaining, _ROWS_PER_TOKENISER_CALL)):
-            empty, tasks, texts = False, [], []
-            for origin, row in chunk:
-                try:
-                    columns = rows.parse_columns(row)
-                    dataset = source.name or "+".join(rows.dataset_names(columns)) or label
-                    task = Task(origin, "", columns, dataset=dataset)
-                    texts.append(self._demonstrate(task) if self.supervised else self._pose(task))
-                    tasks.append(task)
-                except DataError as error:
-                    self.problems.append(f"{origin}: {error}")
-            for task, ids in zip(tasks, self.chat.codec.encode(texts), strict=True):
-                self._set_prompt_ids(
-                    task, task.demonstration.prompt_ids if task.demonstration else ids
-                )
-            yield from tasks
-        if empty:
-            self.problems.append(f"{source.path}: has no rows")
+    def read(self, source: DataSource, default_split: str) -> Iterator[Task | BadRow]:
+        tasks: list[Task] = []
+        texts: list[str] = []
+        size, label = 0, source.label
+        for origin, row in read_rows(source, default_split):
+            try:
+                columns = rows.parse_columns(row)
+                dataset = source.name or "+".join(rows.dataset_names(columns)) or label
+                task = Task(origin, "", columns, dataset=dataset)
+                text = self._demonstrate(task) if self.supervised else self._pose(task)
+            except DataError as error:
+                yield BadRow(origin, str(error), too_long=isinstance(error, _TooLongError))
+                continue
+            size += (length := _text_bytes(text))
+            if len(tasks) == _ROWS_PER_TOKENISER_CALL or size > MAX_TEXT_BYTES:
+                yield from self._tokenise(tasks, texts)
+                tasks, texts, size = [], [], length
+            tasks.append(task)
+            texts.append(text)
+        yield from self._tokenise(tasks, texts)
+
+    def _tokenise(self, tasks: list[Task], texts: list[str]) -> list[Task]:
+        for task, ids in zip(tasks, self.chat.codec.encode(texts), strict=True):
+            self._set_prompt_ids(task, task.demonstration.prompt_ids if task.demonstration else ids)
+        return tasks
 
     def _pose(self, task: Task) -> str:
         """Gives the task its prompt, and returns that as text."""
@@ -67,6 +78,7 @@ class TaskReader:
             task.prompt = [{"role": "system", "content": system}] if system else []
             return ""
         task.prompt = rows.parse_prompt(task.columns, self.config)
+        _require_short(task.prompt, task.columns)
         if isinstance(task.prompt, str):
             task.opens_reasoning = bool(unclosed_reasoning(task.prompt))
             return require_unicode(task.prompt)
@@ -82,6 +94,7 @@ class TaskReader:
     def _demonstrate(self, task: Task) -> str:
         """Gives the task its demonstration, which leaves no text to tokenise."""
         given = rows.parse_demonstration(task.columns, self.config)
+        _require_short(given, task.columns)
         if isinstance(given, tuple):
             (prompt, reply), eos = map(require_unicode, given), self.chat.tokenizer.eos_token or ""
             task.prompt, layout = prompt, [[prompt, reply.removesuffix(eos) + eos]]
@@ -97,3 +110,22 @@ class TaskReader:
         task.prompt_ids = ids
         if task.demonstration:
             task.demonstration.prompt_ids = ids
+
+
+def _require_short(prompt: Any, columns: dict[str, Any]) -> None:
+    """Refuse a row by the size of all that a template may print, before it is rendered."""
+    size = _text_bytes([prompt, columns.get("tools"), columns.get("chat_template_kwargs")])
+    if size > MAX_TEXT_BYTES:
+        raise _TooLongError(
+            f"it has {size:,} bytes of text for the model; the limit is {MAX_TEXT_BYTES >> 20} MiB"
+        )
+
+
+def _text_bytes(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, dict):
+        return sum(map(len, map(str, value))) + sum(map(_text_bytes, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(_text_bytes, value))
+    return 0 if value is None else len(str(value))

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 from open_rl.config import RewardConfig
 from open_rl.data.cells import decoded
@@ -72,24 +73,26 @@ def resolve_rewards(configs: Sequence[RewardConfig], tasks: Sequence[Task]) -> l
 
 def unjudgeable(
     configs: Sequence[RewardConfig], rewards: Sequence[Reward], tasks: Sequence[Task], env: bool
-) -> list[str]:
-    """Names each row whose answer nothing would judge."""
+) -> list[tuple[Task, str]]:
+    """Return each task whose answer nothing would judge, with the cause."""
     auto = any(config.name == AUTO for config in configs)
     known = _listed(rewards) | VERIFIER_OF_DATASET.keys()
     judges = [reward for reward in rewards if reward.judges_answer] or ([] if auto else rewards)
+    hint = cache(partial(nearest, choices=VERIFIER_OF_DATASET))  # It is slow, and names repeat.
     problems = []
     for task in tasks:
         names = _datasets(task.columns)
         if auto and (unknown := next((name for name in names if name not in known), None)):
-            problems.append(
-                f"{task.origin}: no verifier is known for its dataset, {unknown}; "
-                f"{nearest(unknown, VERIFIER_OF_DATASET)} (or list it under a reward's `datasets`)"
+            cause = (
+                f"no verifier is known for its dataset, {unknown}; "
+                f"{hint(unknown)} (or list it under a reward's `datasets`)"
             )
+            problems.append((task, cause))
         elif not (env or any(reward.applies_to(task.columns) for reward in judges)):
             causes = (r.problem(row) for r in judges if (row := r.row_for(task.columns)))
             lacking = "it has no `dataset` to pick a verifier by; set `reward`"
-            cause = next(causes, "no reward lists its dataset" if names else lacking)
-            problems.append(f"{task.origin}: {cause}")
+            cause = next(causes, None) or ("no reward lists its dataset" if names else lacking)
+            problems.append((task, cause))
     return problems
 
 

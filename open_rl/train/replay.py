@@ -83,7 +83,7 @@ def _groups(file: Path) -> list[Group]:
 
 def _module(config: Config, model: ModelSource, groups: list[Group]) -> GRPOTrainModule:
     teacher = open_teacher(config.teacher, model) if config.teacher else None
-    plan = Plan(config, model, [group.task for group in groups], [], {}, [], 0, teacher)
+    plan = Plan(config, model, [group.task for group in groups], [], {}, [], [], teacher)
     return GRPOTrainModule(config, model, size_trainer(plan), teacher)
 
 

@@ -17,6 +17,7 @@ from open_rl.rollout.client import Rollouts
 from open_rl.run_dir import RunDir
 from open_rl.signals import StopRequest
 from open_rl.sizing import Sizing, size_run
+from open_rl.staging import write_whole
 from open_rl.terminal import log_to_file, say
 from open_rl.train import rank
 from open_rl.train.exports import Exporter
@@ -32,6 +33,8 @@ def train(plan: Plan, run_dir: RunDir, stop: StopRequest) -> bool:
         lead_nodes(config.resources, run_dir.nodes) as nodes,
         Exporter(config.checkpoint, run_dir) as exporter,
     ):
+        if skipped := "".join(f"{each.describe(each.total)}\n" for each in plan.skipped):
+            write_whole(run_dir.logs / "skipped-rows.log", skipped.encode(errors="replace"))
         if exported := is_exported(final, run_dir.hf, dtype):
             with process_group(config.resources):
                 on_first_rank(lambda: None)  # Dismisses any ranks that torchrun has started.

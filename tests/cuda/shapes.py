@@ -95,4 +95,4 @@ def plan(name, prompt=200, longest=None, **sections):
     config = Config.model_validate(settings | sections)
     lengths = [prompt] * 99 + [longest or prompt]
     tasks = [SimpleNamespace(prompt_ids=np.zeros(n), demonstration=None) for n in lengths]
-    return Plan(config, ModelSource.open(config.model), tasks, [len(tasks)], {}, [], 0)
+    return Plan(config, ModelSource.open(config.model), tasks, [len(tasks)], {}, [], [])
