@@ -127,7 +127,8 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
     eval_rows = [_load(reader, config, model, source, is_eval=True) for source in data.eval]
     sources, has_env = [*train_rows, *eval_rows], bool(config.env.name)
     configs = config.reward or ([] if has_env or config.supervised else [RewardConfig(name=AUTO)])
-    rewards = resolve_rewards(configs, [task for rows in sources for task in rows.tasks])
+    packages = config.sandbox.packages
+    rewards = resolve_rewards(configs, [t for rows in sources for t in rows.tasks], packages)
     if not config.supervised:
         for rows in sources if config.objective.uses_rewards or config.curriculum else eval_rows:
             rows.reject(unjudgeable(configs, rewards, rows.tasks, has_env))
@@ -136,7 +137,7 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
     evals = {source.label: rows.tasks for source, rows in zip(data.eval, eval_rows, strict=True)}
     tasks, sizes = [*train, *chain(*evals.values())], [len(rows.tasks) for rows in train_rows]
     if skipped:  # `auto` may now need fewer verifiers.
-        rewards = resolve_rewards(configs, tasks)
+        rewards = resolve_rewards(configs, tasks, packages)
     if training:
         refuse_bad_rows(idle(rewards, tasks))
     plan = Plan(config, model, train, sizes, evals, rewards, skipped, teacher)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import packaging
 import psutil
 import pytest
 
@@ -109,7 +110,7 @@ def test_no_files_of_the_user(tmp_path, monkeypatch, no_idle_sandbox):
     assert set(seen) <= {"dev", "lib", "lib32", "lib64", "libx32", "python", "system", "tmp"}
 
 
-def test_no_installed_packages_and_nothing_writable_but_scratch():
+def test_no_site_packages_and_nothing_writable_but_scratch():
     listed = run("import glob; print(glob.glob('/python/*/python*/*-packages/*'))")
     assert listed.stdout == "[]\n"
     read_only = (
@@ -242,9 +243,12 @@ def test_limits_hold_for_an_ordinary_user():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         shutil.copytree(Path(open_rl.__file__).parent, Path(folder, "open_rl"))
+        shutil.copytree(Path(packaging.__file__).parent, Path(folder, "packaging"))
         script = (
-            "import sys; from open_rl.sandbox import run\n"
-            "for source in sys.argv[1:]: r = run(source); print(r.stdout.strip() or r.status)"
+            "import sys; from open_rl.sandbox import Packages, run\n"
+            "for source in sys.argv[1:]:\n"
+            "    r = run(source, packages=Packages((), frozenset()))\n"
+            "    print(r.stdout.strip() or r.status)"
         )
         attempts = ["import os; os.fork()", f"open('{folder}/open_rl/errors.py')"]
         attempts += ["import os; os.chmod('/tmp', 0o500)", "open('note', 'w')"]
@@ -307,6 +311,7 @@ def test_tool_shows_errors_with_only_the_models_own_lines():
     assert shown.startswith('a\nTraceback (most recent call last):\n  File "<code>", line 2')
     assert shown.endswith("ZeroDivisionError: division by zero")
     assert "SyntaxError" in python("def (")
+    assert python("open('absent')").count("File ") == 1
 
 
 def test_tool_names_the_limit_and_keeps_earlier_output(monkeypatch):

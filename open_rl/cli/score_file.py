@@ -19,6 +19,7 @@ from open_rl.data.sources import read_rows
 from open_rl.episode import Episode, Prompt, Score, Task
 from open_rl.errors import DataError, RewardError, refuse_bad_rows
 from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
+from open_rl.rewards.code.imports import MISSING_IMPORTS, MOST_SHOWN
 from open_rl.rewards.routing import idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
 from open_rl.terminal import printable
@@ -65,6 +66,7 @@ async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bo
     """All but the JSON goes to stderr, if there is any JSON."""
     start, rewards, counts = time.perf_counter(), [], Counter[str]()
     notes = sys.stderr if as_json else sys.stdout
+    modules = Counter[str]()
     async with scorer:
         async for task, score in _scores(scorer, pairs):
             rewards += [] if score.reward is None else [score.reward]
@@ -75,17 +77,26 @@ async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bo
                 "abstained": score.reward is None,
             }
             counts.update({name: int(happened) for name, happened in outcomes.items()})
+            missing = str(score.extra.get(MISSING_IMPORTS) or "").split()
+            modules.update(missing)
             if as_json:
                 print(json.dumps({"reward": score.reward}))
             if score.error or not as_json:
                 said = ", ".join(filter(outcomes.get, outcomes))
                 value = "" if score.reward is None else f"{score.reward:g}"
                 line = " ".join(filter(None, [value, said and f"({said})", score.error]))
+                line += f" cannot import {', '.join(missing)}" if missing else ""
                 print(printable(f"{task.origin}: {line}"), file=notes)
     mean = f"{fmean(rewards):.4g}" if rewards else "none"
     tally = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     speed = len(pairs) / (time.perf_counter() - start)
     print(f"{len(pairs):,} rows, mean reward {mean}: {tally} ({speed:,.0f} rows/s)", file=notes)
+    if modules:
+        names = ", ".join(f"{name} ({count:,})" for name, count in modules.most_common(MOST_SHOWN))
+        fix = "To add a package, list it in the code reward's option `packages`"
+        print(
+            printable(f"Replies tried to import what the sandbox lacks: {names}. {fix}"), file=notes
+        )
     if counts["failed"] == len(pairs):
         raise RewardError("the rewards failed on every row")
 

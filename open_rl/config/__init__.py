@@ -115,6 +115,10 @@ class EnvConfig(Named):
     max_episodes: PositiveInt = 1024
 
 
+class SandboxConfig(Section):
+    packages: Annotated[list[Text], BeforeValidator(as_list)] = []
+
+
 class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 8
     samples_per_prompt: PositiveInt = 16
@@ -289,6 +293,7 @@ class Config(Section):
     reward: Annotated[list[RewardConfig], BeforeValidator(as_list)] = []
     tools: Annotated[list[Text], BeforeValidator(as_list)] = []
     env: EnvConfig = EnvConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     teacher: TeacherConfig | None = None

@@ -11,11 +11,12 @@ from open_rl.config import Config
 from open_rl.envs.agent_loop import LoopSession
 from open_rl.envs.env import Env
 from open_rl.envs.observations import cut_text
+from open_rl.envs.python_tool import python_with
 from open_rl.envs.session import EnvSession, Session, by_name
 from open_rl.envs.tools import tool_schema
 from open_rl.errors import EnvError, OpenRLError
 from open_rl.excerpt import MAX_ERROR_CHARACTERS
-from open_rl.sandbox import require_sandbox
+from open_rl.sandbox import find_packages, require_sandbox
 
 _BUILTIN = {
     "tools": {
@@ -40,7 +41,8 @@ class EnvHost:
         if self._is_loop and self._tools:
             raise EnvError("tools: an agent loop calls its own tools, so list none")
         if "python" in config.tools:
-            require_sandbox()
+            require_sandbox(find_packages(config.sandbox.packages))
+            self._tools[config.tools.index("python")] = python_with(config.sandbox.packages)
         self._tokenizer: Any = None
         self._sessions: dict[int, Session] = {}
         self._running: dict[int, asyncio.Task[Any] | None] = {}

@@ -3,8 +3,10 @@
 import os
 import signal
 import threading
+from collections.abc import Callable, Sequence
 
-from open_rl.sandbox import Limits, Result, run
+from open_rl.sandbox import Limits, Result, find_packages, run
+from open_rl.sandbox.packages import DEFAULT_PACKAGES
 
 LIMITS = Limits(seconds=10, wall_seconds=60, output_bytes=1 << 20)
 
@@ -32,18 +34,29 @@ except BaseException as error:
 """
 
 
-def python(code: str) -> str:
-    """Runs Python code and returns what it prints, and the value of its last expression.
+_DESCRIPTION = """Runs Python code and returns what it prints, and the value of its last expression.
 
-    Each call starts afresh, with only the standard library and no network.
+Each call starts afresh, with no network. It has the standard library and these packages: {}.
 
-    Args:
-        code: The Python code to run.
-    """
-    with _slots:
-        result = run(_REPL, code, LIMITS)
-    parts = [(result.stdout + result.stderr).rstrip(), _ending(result)]
-    return "\n".join(filter(None, parts)) or "(no output)"
+Args:
+    code: The Python code to run.
+"""
+
+
+def python_with(packages: Sequence[str]) -> Callable[[str], str]:
+    """Make the tool for a sandbox that has these packages besides the default ones."""
+
+    def python(code: str) -> str:
+        with _slots:
+            result = run(_REPL, code, LIMITS, packages=find_packages(packages).preloaded_for(code))
+        parts = [(result.stdout + result.stderr).rstrip(), _ending(result)]
+        return "\n".join(filter(None, parts)) or "(no output)"
+
+    python.__doc__ = _DESCRIPTION.format(", ".join(dict.fromkeys([*DEFAULT_PACKAGES, *packages])))
+    return python
+
+
+python = python_with(())
 
 
 def _ending(result: Result) -> str:

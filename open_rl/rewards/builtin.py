@@ -1,5 +1,7 @@
 """The built-in verifiers by name, and by the name of a row's `dataset`."""
 
+from collections.abc import Sequence
+
 from open_rl.config import RewardConfig
 from open_rl.config.file import validate
 from open_rl.rewards.choice import Choice
@@ -33,8 +35,12 @@ VERIFIER_OF_DATASET = {name: name for name in ("math", "exact", "choice", "f1", 
 }
 
 
-def build_verifier(config: RewardConfig) -> Verifier | None:
-    """None for a user's function."""
+def build_verifier(config: RewardConfig, packages: Sequence[str] = ()) -> Verifier | None:
+    """None for a user's function. The `code` reward gets `packages` besides its own."""
     if config.name not in VERIFIERS:
         return None
-    return validate(VERIFIERS[config.name], config.options, f"the options of reward {config.name}")
+    place = f"the options of reward {config.name}"
+    verifier = validate(VERIFIERS[config.name], config.options, place)
+    if isinstance(verifier, Code):
+        return verifier.model_copy(update={"packages": [*packages, *verifier.packages]})
+    return verifier

@@ -55,9 +55,14 @@ class Reward:
         return self.verifier.problem(row)
 
 
-def resolve_rewards(configs: Sequence[RewardConfig], tasks: Sequence[Task]) -> list[Reward]:
-    """Replaces `auto` by a verifier for each dataset that no other reward takes."""
-    rewards = [Reward(config, build_verifier(config)) for config in configs if config.name != AUTO]
+def resolve_rewards(
+    configs: Sequence[RewardConfig], tasks: Sequence[Task], packages: Sequence[str] = ()
+) -> list[Reward]:
+    """Replaces `auto` by a verifier for each dataset that no other reward takes.
+
+    `packages` are those of `sandbox.packages`.
+    """
+    rewards = [Reward(c, build_verifier(c, packages)) for c in configs if c.name != AUTO]
     everywhere = {reward.config.name for reward in rewards if not reward.config.datasets}
     for auto in (config for config in configs if config.name == AUTO):
         if auto.options or auto.datasets:
@@ -67,7 +72,7 @@ def resolve_rewards(configs: Sequence[RewardConfig], tasks: Sequence[Task]) -> l
             datasets[VERIFIER_OF_DATASET[name]].append(name)
         for verifier in sorted(datasets.keys() - everywhere):
             config = auto.model_copy(update={"name": verifier, "datasets": datasets[verifier]})
-            rewards.append(Reward(config, build_verifier(config)))
+            rewards.append(Reward(config, build_verifier(config, packages)))
     return rewards
 
 

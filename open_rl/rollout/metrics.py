@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 
 from open_rl.config import pass_at_sizes
 from open_rl.episode import Episode, Group
+from open_rl.rollout.imports import missing_modules
 
 
 def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
@@ -24,6 +25,7 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
         "reward/wrong": sum(episode.score.wrong for episode in episodes),
         "reward/timeouts": sum(episode.score.timed_out for episode in episodes),
         "reward/errors": sum(episode.score.error is not None for episode in episodes),
+        "reward/missing_imports": sum(bool(missing_modules(episode)) for episode in episodes),
         "reply/length_mean": fmean(episode.length for episode in episodes),
         "reply/length_max": max(episode.length for episode in episodes),
         "reply/truncated_fraction": fmean(episode.truncated for episode in episodes),

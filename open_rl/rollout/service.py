@@ -3,7 +3,7 @@
 import asyncio
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from open_rl.errors import ActorError, NoSignalError
 from open_rl.plan import Plan
 from open_rl.records import save_groups
 from open_rl.rollout.actor_pool import ActorPool
+from open_rl.rollout.imports import missing_modules
 from open_rl.rollout.lockstep import LockstepPlayer
 from open_rl.rollout.metrics import eval_metrics, step_metrics
 from open_rl.rollout.player import CacheBudget, Player
@@ -40,6 +41,8 @@ class Step:
     metrics: dict[str, float]
     cursor: Cursor
     reward_error: str | None
+    # The modules that replies tried to import and the sandbox lacks.
+    missing_modules: Sequence[str] = ()
 
 
 class RolloutService:
@@ -129,7 +132,8 @@ class RolloutService:
             metrics["curriculum/retired"] = len(self._stream.curriculum.retired)
         if self._sizing.backend == "vllm":
             metrics["actor/restarts"] = len(self._sampler.health().losses)
-        return [Step(batch, metrics, groups.cursor, error) for batch in batches]
+        missing = sorted({n for g in everything for e in g.episodes for n in missing_modules(e)})
+        return [Step(batch, metrics, groups.cursor, error, missing) for batch in batches]
 
     async def evaluate(self) -> tuple[int, dict[str, float]]:
         """The version of the weights that the sampler has, and the metrics of every eval set."""

@@ -1,6 +1,16 @@
 """Runs Python that nobody has read, under bubblewrap. There is no way to run it without."""
 
 from open_rl.sandbox.bubblewrap import SandboxError
+from open_rl.sandbox.packages import Packages, find_packages
 from open_rl.sandbox.programs import Limits, Result, require_sandbox, run, started
 
-__all__ = ["Limits", "Result", "SandboxError", "require_sandbox", "run", "started"]
+__all__ = [
+    "Limits",
+    "Packages",
+    "Result",
+    "SandboxError",
+    "find_packages",
+    "require_sandbox",
+    "run",
+    "started",
+]

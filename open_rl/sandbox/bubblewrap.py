@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import IO
 
 from open_rl.errors import RewardError
+from open_rl.sandbox.packages import Packages
 from open_rl.sandbox.syscalls import MACHINES, seccomp_filter
 
 SCRATCH_BYTES = 64 << 20
 START_SECONDS = 60.0
+PACKAGES_FOLDER = Path("/python/packages")
 _NOBODY = 65534
 
 _INSTALL = (
@@ -39,12 +41,13 @@ class SandboxError(RewardError):
 class Sandbox:
     """Runs one program at a time, and ends when `control` closes, as it does with its owner."""
 
-    def __init__(self) -> None:
-        command = _command()
+    def __init__(self, packages: Packages) -> None:
+        self.packages = packages
+        command = _command() + _package_files(packages) + ["--remount-ro", "/"]
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with tempfile.TemporaryFile() as log:
             with theirs:
-                self.process = _launch(command, theirs.fileno(), log)
+                self.process = _launch(command, theirs.fileno(), log, packages.preloaded)
             self.control.settimeout(START_SECONDS)
             with suppress(OSError):
                 if self.control.recv(16):
@@ -63,11 +66,14 @@ class Sandbox:
         self.process.wait()
 
 
-def _launch(command: list[str], control: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+def _launch(
+    command: list[str], control: int, log: IO[bytes], preloaded: frozenset[str]
+) -> subprocess.Popen[bytes]:
     def spawn(options: list[str], user: int, *files: int) -> subprocess.Popen[bytes]:
         script = Path(__file__).with_name("first_process.py").read_text()
         python = ["/python/bin/python", "-BPSs", "-Xutf8", "-c", script]
         arguments = [control, user, SCRATCH_BYTES, seccomp_filter(platform.machine()).hex()]
+        arguments += [PACKAGES_FOLDER, *sorted(preloaded)]
         # No --die-with-parent: it would end the sandbox with the thread that started it.
         return subprocess.Popen(
             [*command, *options, *python, *map(str, arguments)],
@@ -119,12 +125,20 @@ def _command() -> list[str]:
         *[bwrap, "--unshare-all", "--unshare-user", "--hostname", "sandbox", "--as-pid-1"],
         *["--new-session", "--cap-drop", "ALL", *_python_files()],
         *["--dev-bind", "/dev/null", "/dev/null", "--dev-bind", "/dev/urandom", "/dev/urandom"],
-        *["--perms", "1777", *size, "--tmpfs", "/tmp", "--chdir", "/tmp", "--remount-ro", "/"],
+        *["--perms", "1777", *size, "--tmpfs", "/tmp", "--chdir", "/tmp"],
         # The same reply gets the same verdict, whatever order it takes from a set.
         *["--setenv", "PYTHONHASHSEED", "0"],
         # Otherwise each thread reserves 64 MB of the memory limit.
         *["--setenv", "MALLOC_ARENA_MAX", "1"],
     ]
+
+
+def _package_files(packages: Packages) -> list[str]:
+    folders = {folder for _, path in packages.paths for folder in Path(path).parents}
+    options = [word for folder in sorted(folders) for word in ("--dir", PACKAGES_FOLDER / folder)]
+    for root, path in packages.paths:
+        options += ["--ro-bind", Path(root, path), PACKAGES_FOLDER / path]
+    return list(map(str, options))
 
 
 @cache

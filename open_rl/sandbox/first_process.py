@@ -1,14 +1,18 @@
 """Process 1 of a sandbox: it forks once for each program, which spares starting Python again.
 
 It never reads a program or its input, so no program finds those of another in its memory.
-It runs as a script, with the standard library alone.
+It runs as a script, and so it imports nothing from open_rl.
 """
 
 import atexit
+import bisect
+import builtins
 import ctypes
 import gc
+import io
 import marshal
 import math
+import mmap
 import os
 import resource
 import signal
@@ -16,6 +20,7 @@ import site
 import socket
 import struct
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
@@ -23,8 +28,15 @@ from typing import Any, NoReturn
 # Imported once here, instead of by each program.
 _COMMON_MODULES = (
     "bisect collections copy datetime decimal fractions functools heapq itertools json random re "
-    "string typing"
+    "statistics string typing"
 )
+# A pool of threads for each core would use up a program's memory and CPU time.
+_THREAD_POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_STREAM_PATHS = {
+    path: number
+    for number, name in enumerate(("stdin", "stdout", "stderr"))
+    for path in (f"/dev/{name}", f"/dev/fd/{number}", f"/proc/self/fd/{number}")
+}
 _THREADS = 64
 _OPEN_FILES = 64
 _SCRATCH_FILES = 10_000
@@ -36,9 +48,8 @@ _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
-def serve(control: socket.socket, user: int, scratch_bytes: int, seccomp: bytes) -> None:
+def serve(control: socket.socket, scratch_bytes: int, seccomp: bytes, preloaded_bytes: int) -> None:
     """Each request holds a program's stdin, stdout, stderr, job file and perhaps a channel."""
-    _prepare(user)
     steps = ctypes.create_string_buffer(seccomp)
     header = ctypes.create_string_buffer(
         struct.pack("HP", len(seccomp) // 8, ctypes.addressof(steps))
@@ -50,7 +61,7 @@ def serve(control: socket.socket, user: int, scratch_bytes: int, seccomp: bytes)
         if not (child := os.fork()):
             try:
                 control.close()
-                _run(_confine(files, ctypes.addressof(header)))
+                _run(_confine(files, ctypes.addressof(header), preloaded_bytes))
             except BaseException:
                 sys.excepthook(*sys.exc_info())
             finally:
@@ -80,6 +91,72 @@ def _prepare(user: int) -> None:
     sys.set_int_max_str_digits(0)
     for name in _COMMON_MODULES.split():
         __import__(name)
+    _name_streams()
+
+
+def _name_streams() -> None:
+    """Make /dev/stdin and its like open a copy of their descriptor.
+
+    Linux provides those paths through /proc, which would show the host and which a container may
+    not mount. A copy also keeps its position, so opening /dev/stdout erases no earlier output.
+    """
+
+    def descriptor(path: Any) -> int | None:
+        is_path = isinstance(path, str | bytes | os.PathLike)
+        return _STREAM_PATHS.get(os.fsdecode(path)) if is_path else None
+
+    def redirected(function: Callable[..., Any], on_stream: Callable[..., Any]) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if args and (number := descriptor(args[0])) is not None:
+                return on_stream(number, *args[1:], **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except OSError as error:
+                error.__traceback__ = None  # The model should see only its own lines.
+                raise
+
+        return staticmethod(call)  # Like a builtin, it must not become a method of a class.
+
+    plain_open = open
+    builtins.open = io.open = redirected(open, lambda n, *a, **k: plain_open(os.dup(n), *a, **k))
+    os.open = redirected(os.open, lambda number, *_, **__: os.dup(number))
+    os.stat = redirected(os.stat, lambda number, **_: os.fstat(number))
+
+
+def _load_packages(folder: str, *preloaded: str) -> int:
+    """Return the bytes of address space that the preloaded modules take."""
+    before = _address_space()
+    sys.path.append(folder)
+    for name in _THREAD_POOL_SIZES:
+        os.putenv(name, "1")
+    for name in preloaded:
+        # If the import fails, the program meets the same error in its own import.
+        with suppress(Exception, SystemExit):
+            __import__(name)
+    sys.stdout.flush()
+    # Python reseeds its own generator in each program, but NumPy does not.
+    if generator := sys.modules.get("numpy.random"):
+        os.register_at_fork(after_in_child=generator.seed)
+    return _address_space() - before
+
+
+def _address_space() -> int:
+    """Measure this process, with no /proc, by the lowest limit under which it can still grow."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+
+    def can_grow(limit: int) -> bool:
+        try:
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limits[1]))
+            mmap.mmap(-1, 1, mmap.MAP_PRIVATE).close()
+        except (OSError, MemoryError):
+            return False
+        except ValueError:
+            pass  # The limit is above the hard one, under which the process runs now.
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+        return True
+
+    return bisect.bisect_left(range(0, 1 << 40, 1 << 20), True, key=can_grow) << 20
 
 
 def _deepen_stack() -> None:
@@ -125,13 +202,13 @@ def _overfull(scratch_bytes: int) -> bool:
     return used > scratch_bytes or scratch.f_files - scratch.f_ffree > _SCRATCH_FILES
 
 
-def _confine(files: list[int], filter_address: int) -> dict[str, Any]:
+def _confine(files: list[int], filter_address: int, preloaded_bytes: int) -> dict[str, Any]:
     stdin, stdout, stderr, job_file, *channel = files
     job: dict[str, Any] = marshal.loads(os.pread(job_file, os.fstat(job_file).st_size, 0))
     for number, file in enumerate([stdin, stdout, stderr]):
         os.dup2(file, number)
     for limit, value in [
-        (resource.RLIMIT_AS, job["memory_bytes"]),
+        (resource.RLIMIT_AS, job["memory_bytes"] + preloaded_bytes),
         (resource.RLIMIT_FSIZE, job["output_bytes"]),
         # The timer below is more exact, but a program can stop it.
         (resource.RLIMIT_CPU, math.ceil(job["seconds"]) + 1),
@@ -180,4 +257,7 @@ def _run(job: dict[str, Any]) -> NoReturn:
 
 if __name__ == "__main__":
     _control, _user, _scratch_bytes = map(int, sys.argv[1:4])
-    serve(socket.socket(fileno=_control), _user, _scratch_bytes, bytes.fromhex(sys.argv[4]))
+    _seccomp, *_packages = sys.argv[4:]
+    _prepare(_user)
+    _preloaded_bytes = _load_packages(*_packages)
+    serve(socket.socket(fileno=_control), _scratch_bytes, bytes.fromhex(_seccomp), _preloaded_bytes)

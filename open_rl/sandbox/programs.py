@@ -15,13 +15,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Literal
 
-from open_rl.sandbox.bubblewrap import Sandbox, SandboxError
+from open_rl.sandbox.bubblewrap import PACKAGES_FOLDER, Sandbox, SandboxError
+from open_rl.sandbox.packages import Packages, find_packages
 
 Limit = Literal["cpu", "wall", "output", "scratch"]
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 
+# Each set of preloaded modules has sandboxes of its own, so the unused ones must not pile up.
+_MOST_IDLE = 16
 _idle: list[Sandbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -60,17 +63,28 @@ class Result:
         return self.limit_met in ("cpu", "wall")
 
 
-def require_sandbox() -> None:
+def require_sandbox(packages: Packages | None = None) -> None:
     """Raises a SandboxError that says how to get a sandbox, unless one works."""
-    if not (result := run("")).ok:
-        raise SandboxError(f"the sandbox cannot run an empty program: {result}")
+    source = f"import os; os.chdir('{PACKAGES_FOLDER}')\n"
+    source += "print(*(name for name in os.listdir() if not os.access(name, os.R_OK)), end='')"
+    if not (result := run(source, packages=packages)).ok:
+        raise SandboxError(f"the sandbox cannot run a simple program: {result}")
+    if result.stdout:
+        raise SandboxError(
+            f"the sandbox's user cannot read these in site-packages: {result.stdout}. Under root, "
+            "programs run as `nobody`, so make them readable with `chmod -R a+rX`"
+        )
 
 
 def run(
-    source: str, stdin: str = "", limits: Limits | None = None, modules: Sequence[ModuleType] = ()
+    source: str,
+    stdin: str = "",
+    limits: Limits | None = None,
+    modules: Sequence[ModuleType] = (),
+    packages: Packages | None = None,
 ) -> Result:
     """Runs `source` as a script. Any thread may call it."""
-    with started(source, stdin, limits or Limits(), modules) as result:
+    with started(source, stdin, limits or Limits(), modules, packages=packages) as result:
         return result()
 
 
@@ -81,11 +95,13 @@ def started(
     limits: Limits,
     modules: Sequence[ModuleType] = (),
     channel: socket.socket | None = None,
+    packages: Packages | None = None,
 ) -> Iterator[Callable[[], Result]]:
     """Gives a function that waits for the result. Leaving the block ends the program.
 
     The program can import `modules`, which need only the standard library and earlier ones.
-    `channel` becomes its descriptor 3, and is closed here.
+    `channel` becomes its descriptor 3, and is closed here. Without `packages` it has the default
+    ones.
     """
     job = {
         "source": source,
@@ -94,7 +110,7 @@ def started(
         "memory_bytes": limits.memory_mb << 20,
         "output_bytes": limits.output_bytes,
     }
-    sandbox, reusable = _take_sandbox(), False
+    sandbox, reusable = _take_sandbox(packages or find_packages().preloaded_for(source)), False
     deadline = time.monotonic() + limits.wall
 
     def result() -> Result:
@@ -131,12 +147,23 @@ def started(
         yield result
 
 
-def _take_sandbox() -> Sandbox:
-    with suppress(IndexError):
-        while (sandbox := _idle.pop()).process.poll() is not None:
+def _take_sandbox(packages: Packages) -> Sandbox:
+    for sandbox in _idle[::-1]:
+        if sandbox.packages == packages and _claim(sandbox):
+            if sandbox.process.poll() is None:
+                return sandbox
             sandbox.close()
-        return sandbox
-    return Sandbox()
+    for sandbox in filter(_claim, _idle[:-_MOST_IDLE]):
+        sandbox.close()
+    return Sandbox(packages)
+
+
+def _claim(sandbox: Sandbox) -> bool:
+    """Take a sandbox off the idle list. Return False if another thread has taken it first."""
+    with suppress(ValueError):
+        _idle.remove(sandbox)
+        return True
+    return False
 
 
 def _await_report(sandbox: Sandbox, deadline: float) -> bytes | None:

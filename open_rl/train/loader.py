@@ -11,6 +11,7 @@ from olmo_core.data import DataLoaderBase
 from olmo_core.distributed.utils import get_rank, get_world_size
 
 from open_rl.rollout.client import Rollouts
+from open_rl.rollout.imports import warn_of_new
 from open_rl.rollout.stream import Cursor
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class RolloutDataLoader(StepLoader):
         super().__init__(work_dir)
         self._rollouts = rollouts
         self._warned = False
+        self._modules_shown: set[str] = set()
 
     def _iter_batches(self) -> Iterator[dict[str, Any]]:
         while True:
@@ -64,5 +66,6 @@ class RolloutDataLoader(StepLoader):
                     "A reward or env failed and abstained (see reward/errors): %s",
                     step.reward_error,
                 )
+            warn_of_new(step.missing_modules, self._modules_shown)
             metrics = step.metrics | {"time/wait_for_rollouts": time.perf_counter() - start}
             yield {**step.batch, "metrics": metrics}

@@ -16,9 +16,9 @@ _READS = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0")
 _WRITES = re.compile(r"\bprint\b|\bstdout\b|\bwrite\(")
 
 
-def script_in(answer: str) -> str:
+def script_in(answer: str, cut_off: bool) -> str:
     """Of the blocks that parse, the last that both reads and prints, or else the longest."""
-    tags, blocks = _blocks(answer)
+    tags, blocks = _blocks(answer, cut_off)
 
     def rank(i: int) -> tuple[bool, bool, bool, int]:
         block = textwrap.dedent(blocks[i])
@@ -31,16 +31,16 @@ def script_in(answer: str) -> str:
     return f"{helpers}exec({script!r})" if helpers else script
 
 
-def solution_in(answer: str, asserts: Asserts) -> list[str]:
+def solution_in(answer: str, cut_off: bool, asserts: Asserts) -> list[str]:
     """The pieces of source to run, in order, before the tests."""
     tested = asserts.entry_point or "\n".join([asserts.setup, *asserts.tests])
-    names = set(re.findall(r"\w+", tested))
+    names = set(re.findall(r"\w+", tested)) | ({"Solution"} if asserts.for_judge else set())
 
     def defined(block: str) -> int:
         found = _DEFINITION.findall(textwrap.dedent(block))
         return len(names & {function or assigned for function, assigned in found})
 
-    _, blocks = _blocks(answer)
+    _, blocks = _blocks(answer, cut_off)
     best = max(reversed(range(len(blocks))), key=lambda i: defined(blocks[i]))
     if defined(blocks[best]):
         return [asserts.preamble, _helpers(blocks[:best]), textwrap.dedent(blocks[best])]
@@ -71,8 +71,11 @@ def _helpers(blocks: list[str]) -> str:
     return "".join(helpers)
 
 
-def _blocks(answer: str) -> tuple[list[str], list[str]]:
-    """The tags and texts of the blocks that may be Python. The last need not be closed."""
+def _blocks(answer: str, cut_off: bool) -> tuple[list[str], list[str]]:
+    """The tags and texts of the blocks that may be Python.
+
+    The last need not be closed, unless the reply was cut off and so may have gone on with it.
+    """
     before: list[str] = []
     blocks: list[tuple[str, list[str]]] = []
     indent = None
@@ -96,6 +99,10 @@ def _blocks(answer: str) -> tuple[list[str], list[str]]:
     bare = "\n".join(before)
     if inside := f"{bare}\n".rpartition("</answer>\n")[0]:
         bare = inside.rpartition("<answer>")[2]
+    elif cut_off and not blocks:
+        bare = ""
+    if cut_off and indent is not None:
+        blocks.pop()
     code = [(tag, "\n".join(lines)) for tag, lines in blocks if tag in _PYTHON_TAGS]
     # Where the prompt opened the fence, the code comes before the reply's first one.
     if not code or _STARTS_AS_CODE.match(bare):

@@ -16,9 +16,13 @@ from open_rl.rewards.code.link import Hangup, Link
 
 
 def serve_solution() -> None:
-    pieces = json.load(sys.stdin)
+    pieces, for_judge = json.load(sys.stdin)
     # Under another name than __main__, it does not run its own demonstration.
     solution = sys.modules["solution"] = ModuleType("solution")
+    if for_judge:
+        from open_rl.rewards.code.calls import judge_builtins  # Other rows do not load it.
+
+        vars(solution)["__builtins__"] = judge_builtins()
     link = Link(solution)
     for piece in pieces:
         exec(compile(piece, "<solution>", "exec"), vars(solution))

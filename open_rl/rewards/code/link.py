@@ -45,8 +45,24 @@ class Remote:
         value = self._link_.ask("value", self)
         return Remote if value is None else type(value)
 
+    def __getattr__(self, name: str) -> Any:
+        # NumPy would trust these hooks with a memory address, or with the result of a comparison.
+        if name.startswith("__array_") and name != "__array__":
+            raise AttributeError(name)
+        return self._link_.ask("getattr", self, name)
+
     def __deepcopy__(self, memo: object) -> Any:
         return self._link_.ask("deepcopy", self)
+
+
+def local_value(thing: Any) -> Any:
+    """The thing itself, or for a `Remote`, the plain value that it amounts to."""
+    if type(thing) is not Remote:
+        return thing
+    value = thing._link_.ask("value", thing)
+    if value is None or type(value) is Remote:
+        raise TypeError("not a plain value")
+    return value
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -77,7 +93,7 @@ def _equal(one: Remote, other: Remote) -> bool:
     return bool(one._link_.ask("eq", one, other))
 
 
-for _name in _FORWARDED:
+for _name in _FORWARDED.keys() - {"getattr"}:
     setattr(Remote, f"__{_name}__", _forwarded(_name))
 for _name in _BINARY:
     setattr(Remote, f"__{_name}__", _binary(_name))

@@ -17,17 +17,11 @@ from open_rl.errors import DataError
 TEST_COLUMNS = ("tests", "test_list", "test", "test_cases", "input_output", "ground_truth")
 _ONE_LINE_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 
-# APPS and LiveCodeBench name a function or a method of Solution. Their values have been through
-# JSON, and APPS wraps some of the expected ones in a list.
+_INTEGER_KEY = re.compile(r'\{\s*"-?\d+"\s*:')
 _CALL_SETUP = """
-import json as _json
-def _returns(arguments, expected):
-    try:
-        function = {name}
-    except NameError:
-        function = Solution().{name}
-    value = _json.loads(_json.dumps(function(*_json.loads(arguments))))
-    return _json.loads(expected) in (value, [value] if {may_be_wrapped} else value)
+import solution as _solution
+from open_rl.rewards.code.calls import CallChecker as _CallChecker
+_returns = _CallChecker(_solution, {!r}, may_be_wrapped={}, integer_keys={})
 """
 
 
@@ -38,6 +32,10 @@ class Asserts:
     # HumanEval's: the name under test, and the code in the prompt that leads up to its body.
     entry_point: str = ""
     preamble: str = ""
+    # Whether the solution is written for a judge such as LeetCode, which imports names for it.
+    for_judge: bool = False
+    # A second way to read the tests. The solution may pass them with this in place of `setup`.
+    other_setup: str = ""
 
 
 @dataclass(frozen=True)
@@ -107,14 +105,15 @@ def _asserts(tests: list[str], row: Mapping[str, Any], prompt: Prompt) -> Assert
         tests = _without_pytest(tests)
         text = "\n".join(tests)
     setup = [_as_text(decoded(row.get(name))) for name in ("test_imports", "test_setup_code")]
-    found = Asserts(tests, "\n".join(filter(None, setup)))
+    found = Asserts(tests, "\n".join(filter(None, setup)), for_judge="Solution()" in code)
     entry_point = row.get("entry_point")
     if not isinstance(entry_point, str):
         return found
     if re.search(r"^def check\(", text, re.M) and not re.search(r"^check\(", text, re.M):
         found = replace(found, tests=[f"{text}\ncheck({entry_point})"])
     preamble = _preamble(str(row.get("prompt"))) or _preamble(prompt)
-    return replace(found, entry_point=entry_point, preamble=preamble)
+    for_judge = found.for_judge or "Solution()" in entry_point
+    return replace(found, entry_point=entry_point, preamble=preamble, for_judge=for_judge)
 
 
 def _without_pytest(tests: list[str]) -> list[str]:
@@ -167,7 +166,7 @@ def _calls(name: Any, cases: list[tuple[Any, Any]]) -> Asserts:
     if not str(name).isidentifier():
         raise DataError(f"has the fn_name {name!r}, which is not a name")
     as_lines = isinstance(cases[0][0], str)  # LiveCodeBench has one JSON value on each line.
-    tests = []
+    tests, has_integer_keys = [], False
     for arguments, expected in cases:
         if as_lines:
             arguments = "[" + ",".join(str(arguments).strip().split("\n")) + "]"
@@ -175,7 +174,11 @@ def _calls(name: Any, cases: list[tuple[Any, Any]]) -> Asserts:
         else:
             arguments, expected = json.dumps(arguments), json.dumps(expected)
         tests.append(f"assert _returns({arguments!r}, {expected!r})")
-    return Asserts(tests, _CALL_SETUP.format(name=name, may_be_wrapped=not as_lines))
+        has_integer_keys |= bool(_INTEGER_KEY.search(arguments))
+    # APPS wraps some expected values in a list. JSON writes the keys 1 and "1" alike.
+    setup, with_text_keys = (_CALL_SETUP.format(name, not as_lines, keys) for keys in (True, False))
+    other_setup = with_text_keys if has_integer_keys else ""
+    return Asserts(tests, setup, name, for_judge=True, other_setup=other_setup)
 
 
 def _pairs(cases: list[tuple[Any, Any]]) -> Pairs:

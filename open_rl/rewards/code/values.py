@@ -3,11 +3,13 @@
 Not pickle: whatever a solution sends, reading it gives only plain data. Runs in the sandbox.
 """
 
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from numbers import Complex, Integral, Number, Rational, Real
 from typing import Any
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -53,6 +55,11 @@ class Copier:
             return [kind.__name__, [self.write(part) for part in _PARTS[kind][0](value)]]
         if kind is type and PLAIN_TYPES.get(name := value.__name__) is value:
             return ["type", name]
+        if _is_array(value):
+            self._remember(value)
+            return ["array", [value.dtype.str, value.shape, self.contents(value)]]
+        if _is_numpy_scalar(value):
+            return ["scalar", [value.dtype.str, self.write(value.item())]]
         return ["other", self._refer(value)]
 
     def read(self, written: Any) -> Any:
@@ -65,6 +72,13 @@ class Copier:
             return PLAIN_TYPES[body]
         if tag == "other":
             return self._resolve(body)
+        if tag == "array":
+            dtype, shape, contents = body
+            self._remember(array := __import__("numpy").zeros(shape, dtype))
+            self.refill(array, contents)
+            return array
+        if tag == "scalar":
+            return __import__("numpy").array(self.read(body[1]), body[0])[()]
         if (kind := PLAIN_TYPES[tag]) in _PARTS:
             return _PARTS[kind][1](*map(self.read, body))
         self._remember(container := kind())
@@ -72,7 +86,7 @@ class Copier:
         return container
 
     def contents(self, container: Any) -> list[Any]:
-        items = container
+        items = container.ravel().tolist() if _is_array(container) else container
         if isinstance(container, dict):
             items = [part for pair in container.items() for part in pair]
         if isinstance(container, defaultdict):
@@ -81,6 +95,10 @@ class Copier:
 
     def refill(self, container: Any, contents: list[Any]) -> None:
         items = [self.read(item) if type(item) is list else item for item in contents]
+        if _is_array(container):
+            if container.flags.writeable:
+                container.flat = __import__("numpy").fromiter(items, container.dtype, len(items))
+            return
         container.clear()
         if isinstance(container, defaultdict):
             container.default_factory = items.pop()
@@ -97,8 +115,23 @@ class Copier:
         self.containers.append(container)
 
 
+def _is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return type(value) is getattr(numpy, "ndarray", None) and _has_plain_items(value)
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    generic = getattr(sys.modules.get("numpy"), "generic", ())
+    return issubclass(type(value), generic) and _has_plain_items(value)
+
+
+def _has_plain_items(array: Any) -> bool:
+    """Python has no equal of a record or a long double, so those stay where they are."""
+    return array.dtype.char not in "VTgG"
+
+
 def plain_value(thing: Any) -> Any:
-    """What a named tuple, an IntEnum or the keys of a dict amount to. None for other things."""
+    """What a named tuple, an IntEnum, a SymPy number or a dict's keys amount to, or else None."""
     if isinstance(thing, type({}.keys()) | type({}.items())):
         return set(thing)
     if isinstance(thing, str):
@@ -106,4 +139,15 @@ def plain_value(thing: Any) -> Any:
     if isinstance(thing, dict):
         return dict(thing)
     bases: tuple[Any, ...] = (int, float, bytes, tuple, list, set, frozenset, deque)
-    return next((base(thing) for base in bases if isinstance(thing, base)), None)
+    if base := next((base for base in bases if isinstance(thing, base)), None):
+        return base(thing)
+    return _plain_number(thing) if isinstance(thing, Number) else None
+
+
+def _plain_number(number: Any) -> Any:
+    if isinstance(number, Integral):
+        return int(number)
+    if isinstance(number, Rational):
+        return Fraction(int(number.numerator), int(number.denominator))
+    is_complex = isinstance(number, Complex) and not isinstance(number, Real)
+    return complex(number) if is_complex else float(number)
