@@ -1,0 +1,64 @@
+"""Finds the texts of a question's options in a reply, and marks each with one character."""
+
+import re
+import unicodedata
+from collections import defaultdict
+
+# Marks come from Unicode's private use area, so no pattern takes one for a word or a letter.
+_FIRST_MARK = 0xE000
+MARK = "[\ue000-\ue0ff]"
+_MARKUP = re.compile(rf"\\(?:text|math)[a-z]*|\\[()\[\]]|</answer>|[*_`$\"{{}}]|{MARK}")
+_ARTICLE = re.compile(r"^(?:the|an?) ", re.I)
+
+
+def plain(text: str) -> str:
+    """The text without Markdown, LaTeX markup or extra white space."""
+    text = _MARKUP.sub("", unicodedata.normalize("NFKC", text).replace("\u2212", "-"))
+    lines = (" ".join(line.split()) for line in text.splitlines())
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines).strip())
+
+
+def letters_of(text: str, options: dict[str, str]) -> set[str]:
+    """The options that have this text. Case tells them apart if it can, as with Aa and AA."""
+    text = text.strip().removesuffix(".")
+    texts = {letter: option.strip().removesuffix(".") for letter, option in options.items()}
+    same = {letter for letter in texts if texts[letter] == text}
+    return same or {letter for letter in texts if texts[letter].casefold() == text.casefold()}
+
+
+class OptionMarker:
+    """Replaces an option's text by a mark. Where one text is inside another, the longer wins."""
+
+    def __init__(self, options: dict[str, str]) -> None:
+        self._whole = {letter: plain(text).removesuffix(".") for letter, text in options.items()}
+        self._short = {letter: _ARTICLE.sub("", text) for letter, text in self._whole.items()}
+        # An option whose text is "B" cannot be named by it, because that is another's letter.
+        texts = {*self._whole.values(), *self._short.values()}
+        self._texts = [text for text in texts if text and text.upper() not in options]
+        self._texts.sort(key=len, reverse=True)
+        # The options that each mark stands for. There are several if they share a text.
+        self.letters: dict[str, set[str]] = defaultdict(set)
+
+    def mark_all(self, reply: str) -> str:
+        return self._mark(reply, self._texts)
+
+    def mark_lettered(self, reply: str) -> str:
+        """Mark only those texts that hold a letter which is no pick, as "Vitamin C" does."""
+        texts = [text for text in self._texts if len(text) > 1 and re.search(r"\b[A-Z]\b", text)]
+        return self._mark(reply, texts)
+
+    def _mark(self, reply: str, texts: list[str]) -> str:
+        lowered = reply.lower()
+        if not (present := "|".join(re.escape(t) for t in texts if t.lower() in lowered)):
+            return reply
+        # The text must not be part of a word or of a number, as 3 is of -3, 1.3 and 3,000.
+        whole = rf"(?<![\w-])(?<!\d[.,])(?:{present})(?!\w|['\u2019-]\w|[.,]\d)"
+        return re.sub(whole, self._mark_for, reply, flags=re.I)
+
+    def _mark_for(self, found: re.Match[str]) -> str:
+        letters = letters_of(found[0], self._whole) or letters_of(found[0], self._short)
+        if not letters:
+            return found[0]
+        mark = chr(_FIRST_MARK + 2 * ord(min(letters)) + (len(letters) > 1))
+        self.letters[mark] |= letters
+        return mark
