@@ -1,5 +1,6 @@
 """Attention over token trees: FlexAttention for compiled blocks, SDPA otherwise."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from open_rl.model.compiling import any_length
 from open_rl.packing import TILE, PackedBatch
+
+# How many keys the tiles of one layer may keep on a CPU. A pack of 2,048 tokens needs up to 17,408.
+_CPU_KEPT_KEYS = 2**15
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -34,32 +38,99 @@ def _visibility(pack: PackedBatch, window: int | None, device: torch.device) -> 
 
 
 class SdpaKernel:
-    """Gives each run of queries only the keys that it can see, so cost follows the trees."""
+    """Gives each tile of queries only the keys that it can see, so cost follows the trees.
+
+    A tile holds a mask and, for the backward pass, a copy of its keys and values. Over all tiles
+    those grow with the square of the length. So on a CPU only the first tiles keep theirs, and the
+    rest are computed again in the backward pass.
+    """
 
     def __init__(self, pack: PackedBatch, window: int | None, device: torch.device) -> None:
-        visible = _visibility(pack, window, device)
-        self.tiles = []
+        self._pack, self._window, self._device = pack, window, device
+        self._visible = _visibility(pack, window, device)
+        self._kept: list[tuple[torch.Tensor, torch.Tensor]] = []
+        room = _CPU_KEPT_KEYS if device.type == "cpu" else math.inf
         for start in range(0, len(pack.input_ids), TILE):
-            stop = min(start + TILE, len(pack.input_ids))
-            wanted = pack.subtree_ends[:stop] > start
-            if window is not None:
-                wanted &= pack.position_ids[:stop] > pack.position_ids[start:stop].min() - window
-            keys = to_device(np.flatnonzero(wanted), device)
-            queries = torch.arange(start, stop, device=device)
-            self.tiles.append((keys, visible(None, None, queries[:, None], keys)))
+            keys, mask = self._select(start)
+            if (room := room - len(keys)) < 0:
+                break
+            self._kept.append((keys, mask))
+
+    def _select(self, start: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the keys that the tile at `start` can see, and its [query, key] mask."""
+        pack, window = self._pack, self._window
+        stop = min(start + TILE, len(pack.input_ids))
+        wanted = pack.subtree_ends[:stop] > start
+        if window is not None:
+            wanted &= pack.position_ids[:stop] > pack.position_ids[start:stop].min() - window
+        keys = to_device(np.flatnonzero(wanted), self._device)
+        queries = torch.arange(start, stop, device=self._device)
+        return keys, self._visible(None, None, queries[:, None], keys)
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        outputs = []
-        for queries, (keys, mask) in zip(q.split(TILE, dim=1), self.tiles, strict=True):
-            output = F.scaled_dot_product_attention(
-                queries.transpose(1, 2),
-                k.index_select(1, keys).transpose(1, 2),
-                v.index_select(1, keys).transpose(1, 2),
-                attn_mask=mask,
-                enable_gqa=True,
-            )
-            outputs.append(output.transpose(1, 2))
+        """From [1, token, head, dim] to the same shape."""
+        tiles = q.split(TILE, dim=1)
+        outputs = [
+            _attend(tile, k, v, *kept) for tile, kept in zip(tiles, self._kept, strict=False)
+        ]
+        if (start := TILE * len(self._kept)) < q.shape[1]:
+            rest = q[:, start:].to(
+                v.dtype
+            )  # As autocast would, which the backward pass is without.
+            outputs.append(_RecomputedTiles.apply(rest, k.to(v.dtype), v, start, self._select))
         return torch.cat(outputs, dim=1)
+
+
+def _attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    return _sdpa(q, k.index_select(1, keys), v.index_select(1, keys), mask)
+
+
+def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
+
+
+class _RecomputedTiles(torch.autograd.Function):
+    """Attention for the queries from `start` on, which keeps only its inputs.
+
+    Results go into tensors that are allocated once. Small ones, left between each tile's ever
+    larger copies, would keep the allocator from reusing that memory.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        start: int,
+        select: Callable[[int], tuple[torch.Tensor, torch.Tensor]],
+    ) -> torch.Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.start, ctx.select = start, select
+        output = torch.empty_like(q)
+        for first in range(0, q.shape[1], TILE):
+            tile = slice(first, first + TILE)
+            output[:, tile] = _attend(q[:, tile], k, v, *select(start + first))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (upstream,), (q, k, v) = gradients, (saved.detach() for saved in ctx.saved_tensors)
+        by_q = torch.empty_like(q)
+        by_k, by_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
+        for first in range(0, q.shape[1], TILE):
+            tile, (keys, mask) = slice(first, first + TILE), ctx.select(ctx.start + first)
+            inputs = (q[:, tile], k.index_select(1, keys), v.index_select(1, keys))
+            with torch.enable_grad():
+                queries, seen, values = (t.requires_grad_() for t in inputs)
+                output = _sdpa(queries, seen, values, mask)
+            by_q[:, tile], *by_keys = torch.autograd.grad(output, inputs, upstream[:, tile])
+            for total, part in zip((by_k, by_v), by_keys, strict=True):
+                total[0].index_add_(0, keys, part[0].float())
+        return by_q, by_k.to(k.dtype), by_v.to(v.dtype), None, None
 
 
 class FlexKernel:

@@ -15,6 +15,10 @@ from open_rl.model.compiling import any_length, compiled_for_any_length
 from open_rl.model.onednn import product
 from open_rl.packing import TILE
 
+# On a CPU, more rows make more chunks, and each chunk leaves a summary of every row. So rows are
+# taken this many at a time, or the summaries would grow with the square of their number.
+_CPU_ROWS = 2048
+
 
 def _widen(logits: torch.Tensor, temperature: float) -> torch.Tensor:
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -139,4 +143,12 @@ class TargetHead(LMHead):
         assert self.norm is not None
         weight = self.w_out.weight if tied_weight is None else tied_weight
         kernels = self._kernels if len(labels) > 1 else _Kernels()  # 0 and 1 would compile anew.
-        return _ChunkedLogprobs.apply(self.norm(hidden), weight, labels, temperature, kernels)
+        hidden = self.norm(hidden)
+        if hidden.is_cuda or len(labels) <= _CPU_ROWS:
+            return _ChunkedLogprobs.apply(hidden, weight, labels, temperature, kernels)
+        parts = [
+            _ChunkedLogprobs.apply(rows, weight, own, temperature, kernels)
+            for rows, own in zip(hidden.split(_CPU_ROWS), labels.split(_CPU_ROWS), strict=True)
+        ]
+        logprobs, entropies = map(torch.cat, zip(*parts, strict=True))
+        return logprobs, entropies

@@ -1,5 +1,6 @@
 """The embedded sampler's KV cache: one copy of a prompt, shared by all its replies."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 
 NAME = "open_rl_grouped"
+# A prefill that needs a mask takes this many queries at a time, so that masks grow linearly.
+_MASKED_QUERIES = 512
 
 
 class GroupCache:
@@ -71,14 +74,21 @@ class GroupCache:
         _, heads, length, dim = kv.shape
         self._prompt[layer] = kv.contiguous()
         self._reply[layer] = kv.new_empty(2, heads, self.replies, self._max_tokens, dim)
-        mask = None
-        if self.known_length or (window and window < length):
-            mask = q.new_ones(q.shape[1], length, dtype=torch.bool).tril(self.known_length)
-            mask = mask.triu(self.known_length + 1 - (window or length))
-        output = F.scaled_dot_product_attention(
-            q[None], kv[:1], kv[1:], mask, is_causal=mask is None, scale=1.0, enable_gqa=True
-        )
-        return output[0].transpose(0, 1)
+        attend = partial(F.scaled_dot_product_attention, scale=1.0, enable_gqa=True)
+        window = window or length
+        if not self.known_length and length <= window:
+            return attend(q[None], kv[:1], kv[1:], is_causal=True)[0].transpose(0, 1)
+        output = torch.empty_like(q)
+        for start in range(self.known_length, length, _MASKED_QUERIES):
+            first, stop = max(0, start + 1 - window), min(start + _MASKED_QUERIES, length)
+            mask = q.new_ones(stop - start, stop - first, dtype=torch.bool).tril_(start - first)
+            mask.triu_(start - first + 1 - window)
+            rows, seen = (
+                slice(start - self.known_length, stop - self.known_length),
+                kv[:, :, first:stop],
+            )
+            output[:, rows] = attend(q[None, :, rows], seen[:1], seen[1:], mask)[0]
+        return output.transpose(0, 1)
 
 
 def _attend(
