@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -17,6 +14,7 @@ from open_rl.model.head import TargetHead
 from open_rl.model.policy import Policy
 from open_rl.model.weights import load_hf_weights
 from open_rl.sizing.memory import parameter_count
+from tiny import edited_copy
 
 
 def load_policy(folder):
@@ -30,13 +28,6 @@ def by_episode(policy, packs, count, temperature=1.0):
     results = [torch.stack(policy(pack, temperature)) for pack in packs]
     owners = np.concatenate([pack.response_masks[pack.targets] for pack in packs])
     return [torch.cat(results, dim=1)[:, owners == i + 1] for i in range(count)]
-
-
-def edited_copy(folder, target, **settings):
-    shutil.copytree(folder, target)
-    config = json.loads((target / "config.json").read_text())
-    (target / "config.json").write_text(json.dumps(config | settings))
-    return target
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

@@ -180,15 +180,21 @@ def test_the_server_in_the_manual_takes_every_parameter_and_a_run(
 
 
 def test_vllm_reads_an_export_as_the_trainer_does(tiny_model, tmp_path):
+    """It does so even with RoPE settings that it would drop, as transformers does."""
     config = tiny.write_run(tmp_path, tiny_model("qwen2"), steps=2, resources=ONE_DEVICE)
     tiny.open_rl("train", config, "actor.backend=embedded", "data.eval=null")
-    overrides = [f"model={tmp_path / 'run/hf'}", "actor.backend=vllm", "trainer.precision=float32"]
+    linear = {"rope_type": "linear", "factor": 2.0}
+    right = tiny.edited_copy(tmp_path / "run/hf", tmp_path / "right", rope_scaling=linear)
+    theta = {"rope_theta": None, "rope_parameters": {"rope_theta": 1000.0}}
+    misread = tiny.edited_copy(right, tmp_path / "misread", **theta)
+    overrides = [f"model={misread}", "actor.backend=vllm", "trainer.precision=float32"]
     plan = make_plan(load_config(config, overrides), training=False)
     with Rollouts(plan, size_run(plan), tmp_path / "logs", tmp_path / "saved") as rollouts:
         assert rollouts.evaluate()["eval/test/reward"] > 0
     saved = tiny.read_jsonl(tmp_path / "saved/eval/test/step_000000.jsonl")
-    assert reference.worst_gap(tmp_path / "run/hf", saved, 1.0) < 1e-3
-    assert reference.worst_gap(tiny_model("qwen2"), saved, 1.0) > 0.1
+    assert reference.worst_gap(right, saved, 1.0) < 1e-3
+    untrained = tiny.edited_copy(tiny_model("qwen2"), tmp_path / "untrained", rope_scaling=linear)
+    assert reference.worst_gap(untrained, saved, 1.0) > 0.1
 
 
 def test_a_sampler_that_computes_another_model_stops_the_first_step(tiny_model, tmp_path):

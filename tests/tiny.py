@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +106,15 @@ def save_model(kind, folder):
     (folder / "generation_config.json").write_text(json.dumps(generation))
     save_tokenizer(folder)
     return folder
+
+
+def edited_copy(folder, target, file="config.json", **settings):
+    """Copy a model with some keys of a JSON file changed. A key that is set to None is removed."""
+    shutil.copytree(folder, target)
+    edited = json.loads((target / file).read_text()) | settings
+    kept = {key: value for key, value in edited.items() if not (value is None and key in settings)}
+    (target / file).write_text(json.dumps(kept))
+    return target
 
 
 def save_teacher(start, folder):

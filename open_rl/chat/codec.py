@@ -35,10 +35,28 @@ class Escaper:
 
 
 class Codec:
-    def __init__(self, tokenizer: Any) -> None:
+    """Added tokens with ids from `vocab_size` on have no embedding, so it encodes them as text."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int | None = None) -> None:
         self._plain = tokenizer.backend_tokenizer
         self._plain.no_truncation()
         self._plain.no_padding()
+        added = tokenizer.added_tokens_decoder.items()
+        self._unembedded = {i: t.content for i, t in added if vocab_size and i >= vocab_size}
+        if self._unembedded:
+            spec = json.loads(self._plain.to_str())
+            spec["added_tokens"] = [t for t in spec["added_tokens"] if t["id"] < vocab_size]
+            self._plain = Tokenizer.from_str(json.dumps(spec))
+
+    def require_embedded(self, text: str) -> str:
+        """Refuse text from a dataset that spells such a token, since its author meant the token."""
+        for number, token in self._unembedded.items():
+            if token in text:
+                raise DataError(
+                    f"it has the token {token!r} (id {number:,}), for which the model has no "
+                    "embedding: its tokenizer is larger than its vocab_size"
+                )
+        return text
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Each text begins a sequence."""

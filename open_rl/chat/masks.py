@@ -35,7 +35,7 @@ def demonstration(chat: Chat, sequences: list[Layout]) -> Episode:
     """Context and turn are tokenised apart, as a sampler would have them."""
     episodes = []
     for sequence in sequences:
-        prompt, *pieces = chat.codec.encode_pieces(sequence)
+        prompt, *pieces = chat.codec.encode_pieces(list(map(chat.codec.require_embedded, sequence)))
         reply = np.concatenate(pieces)
         trained = np.repeat(np.arange(len(pieces)) % 2 == 0, [len(piece) for piece in pieces])
         episodes.append(Episode(prompt, reply, np.zeros(len(reply)), trained))

@@ -20,8 +20,14 @@ _MOST_SHAPES = 4096
 class Chat:
     """A tokenizer with its template. `options` are the template's, such as `enable_thinking`."""
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer, self.codec, self._options = tokenizer, Codec(tokenizer), dict(options or {})
+    def __init__(
+        self,
+        tokenizer: Any,
+        options: Mapping[str, Any] | None = None,
+        vocab_size: int | None = None,
+    ) -> None:
+        self.tokenizer, self._options = tokenizer, dict(options or {})
+        self.codec = Codec(tokenizer, vocab_size)
         self._dialects: dict[str, Dialect] = {}
         self._whole_shapes: set[tuple[Any, ...]] = set()
         self._escape_foreign = self._escape_own = Escaper(())

@@ -55,6 +55,7 @@ class TaskReader:
                 dataset = source.name or "+".join(rows.dataset_names(columns)) or label
                 task = Task(origin, "", columns, dataset=dataset)
                 text = self._demonstrate(task) if self.supervised else self._pose(task)
+                self.chat.codec.require_embedded(text)
             except DataError as error:
                 yield BadRow(origin, str(error), too_long=isinstance(error, _TooLongError))
                 continue

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from open_rl.errors import RunDirError
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.lora import ADAPTER_CONFIG, fingerprint, is_adapter, merged, require_same_base
+from open_rl.model.rope import with_explicit_rope
 from open_rl.model.source import DESCRIPTION_FILES, ModelSource
 from open_rl.model.weights import hf_name
 from open_rl.staging import staged
@@ -41,20 +43,26 @@ def copy_description(source: Path, target: Path) -> None:
 
 
 def save_description(model: ModelSource, target: Path) -> None:
-    """With the template and stop tokens of the run, so that the model is served as it learnt."""
+    """With the run's template, stop tokens and tokenizer, so the model is served as it learnt."""
     copy_description(model.folder, target)
     if model.given_template:  # transformers prefers this file to a template in the config.
         shutil.rmtree(target / "additional_chat_templates", ignore_errors=True)
         (target / "chat_template.jinja").write_text(model.given_template, encoding="utf-8")
     if model.stop_ids != model.declared_stop_ids:
-        path = target / "generation_config.json"
-        settings = json.loads(path.read_bytes()) if path.exists() else {}
-        path.write_text(json.dumps(settings | {"eos_token_id": model.stop_ids}, indent=2) + "\n")
+        _update_json(target / "generation_config.json", {"eos_token_id": model.stop_ids})
+    if model.tokenizer_corrections:
+        _update_json(target / "tokenizer_config.json", model.tokenizer_corrections)
+
+
+def _update_json(path: Path, changes: dict[str, Any]) -> None:
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps(settings | changes, indent=2) + "\n")
 
 
 def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str) -> None:
     """`out` appears, or replaces an earlier export, only once it is whole."""
     settings = json.loads((description / "config.json").read_bytes())
+    settings = with_explicit_rope(str(description), settings)
     for key in ("torch_dtype", "dtype"):  # Its name before and since transformers 4.56.
         settings[key] = dtype
     weights, scale = _saved_weights(checkpoint, description), 0.0

@@ -14,6 +14,7 @@ def load_hf_model(source: ModelSource, **options: Any) -> Any:
         model, report = AutoModelForCausalLM.from_pretrained(
             source.repository,
             revision=source.revision,
+            config=source.config,
             output_loading_info=True,
             trust_remote_code=False,
             **options,

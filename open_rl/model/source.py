@@ -3,21 +3,19 @@
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import is_offline_mode, snapshot_download
-from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoTokenizer
 
 from open_rl.chat.template import Chat
 from open_rl.config import ChatConfig
 from open_rl.errors import ConfigError, ModelError
+from open_rl.model.rope import build_config, with_explicit_rope
+from open_rl.model.tokenizer import load_tokenizer, require_embeddings
 
 ARCHITECTURES = ("olmo2", "olmo3", "qwen2", "qwen3", "llama", "smollm3")
-# The others change with the length of the input, so a token's logprob is not well defined.
-_STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 # The files that describe a model. An export carries them along.
 DESCRIPTION_FILES = (
@@ -45,6 +43,10 @@ class ModelSource:
     given_template: str | None
     # The Hub commit that every process of a run loads. A local folder has none.
     revision: str | None = None
+    # The config.json to give other programs, if they would misread the model's own.
+    corrected_config: dict[str, Any] | None = None
+    # The keys that tokenizer_config.json needs, for the same reason.
+    tokenizer_corrections: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, name: str, chat: ChatConfig | None = None, revision: str | None = None) -> Self:
@@ -56,23 +58,37 @@ class ModelSource:
         try:
             settings = json.loads((folder / "config.json").read_bytes())
             _refuse_unknown_architecture(name, settings)
-            config = AutoConfig.from_pretrained(folder)
             generation = folder / "generation_config.json"
             defaults = json.loads(generation.read_bytes()) if generation.exists() else {}
-        except (OSError, ValueError, StrictDataclassError) as error:
+        except (OSError, ValueError) as error:
             raise ModelError(f"model: {name} is not a Hugging Face model: {error}") from None
-        opened = open_chat(str(folder), chat or ChatConfig())
+        explicit = with_explicit_rope(name, settings)
+        config = build_config(explicit)
+        if config.hidden_act != "silu":
+            raise ModelError(
+                f"model: {name} uses hidden_act {config.hidden_act}, which is not supported"
+            )
+        tokenizer, corrections = load_tokenizer(name, folder, config)
+        opened = _make_chat(tokenizer, chat or ChatConfig(), config.vocab_size)
         declared = (
-            opened.tokenizer.eos_token_id,
+            tokenizer.eos_token_id,
             settings.get("eos_token_id"),
             defaults.get("eos_token_id"),
         )
         stop_ids = {i for ids in declared for i in (ids if isinstance(ids, list) else [ids])}
-        stops = tuple(sorted(i for i in stop_ids if i is not None))
-        template = opened.tokenizer.chat_template if chat and chat.template else None
-        source = cls(name, folder, config, opened, stops, template, revision)
-        source._refuse_unsupported_options()
-        return source
+        stops = sorted(i for i in stop_ids if i is not None)
+        require_embeddings(name, tokenizer, config.vocab_size, stops[:1])
+        return cls(
+            name,
+            folder,
+            config,
+            opened,
+            declared_stop_ids=tuple(i for i in stops if i < config.vocab_size),
+            given_template=tokenizer.chat_template if chat and chat.template else None,
+            revision=revision,
+            corrected_config=None if explicit is settings else explicit,
+            tokenizer_corrections=corrections,
+        )
 
     @property
     def repository(self) -> str:
@@ -126,28 +142,15 @@ class ModelSource:
             stretched = int((rope.get("factor") or 1) * rope["original_max_position_embeddings"])
         return max(self.config.max_position_embeddings, stretched)
 
-    def _refuse_unsupported_options(self) -> None:
-        unsupported = []
-        if self.config.hidden_act != "silu":
-            unsupported.append(f"hidden_act {self.config.hidden_act}")
-        for rope in map(self.rope, set(self.layer_types)):
-            if rope["rope_type"] not in _STATIC_ROPE_TYPES:
-                unsupported.append(f"{rope['rope_type']} RoPE scaling")
-            if rope.get("partial_rotary_factor", 1) != 1:
-                unsupported.append("partial_rotary_factor")
-        if unsupported:
-            raise ModelError(f"model: {self.name} uses {unsupported[0]}, which is not supported")
-
 
 def open_chat(name: str, config: ChatConfig) -> Chat:
     """Needs only a tokenizer, so it takes a model of any architecture."""
     name, folder, _ = _find(name)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"model: {name} has no tokenizer that loads: {error}") from None
-    if not (tokenizer.is_fast and tokenizer("a", add_special_tokens=False)["input_ids"]):
-        raise ModelError(f"model: {name} has no tokenizer files, or none for `tokenizers`")
+    tokenizer, _ = load_tokenizer(name, folder)
+    return _make_chat(tokenizer, config)
+
+
+def _make_chat(tokenizer: Any, config: ChatConfig, vocab_size: int | None = None) -> Chat:
     if config.template:
         try:
             text = Path(config.template).expanduser().read_text("utf-8-sig")
@@ -158,7 +161,7 @@ def open_chat(name: str, config: ChatConfig) -> Chat:
     for option in config.options:
         if option not in str(tokenizer.chat_template):
             raise ConfigError(f"chat.options: the chat template has no option {option!r}")
-    return Chat(tokenizer, config.options)
+    return Chat(tokenizer, config.options, vocab_size)
 
 
 def _find(name: str, revision: str | None = None) -> tuple[str, Path, str | None]:

@@ -24,6 +24,7 @@ def open_teacher(
         teacher = ModelSource.open(config.model, revision=revision)
         theirs = teacher.tokenizer.get_vocab()
         ours = student.tokenizer.get_vocab()
+        ours = {token: i for token, i in ours.items() if i < student.config.vocab_size}
         if differing := sorted((i, token) for token, i in ours.items() if theirs.get(token) != i):
             number, token = differing[0]
             raise ModelError(

@@ -11,6 +11,7 @@ from open_rl.cluster.nodes import LOOPBACK, LOOPBACK_ONLY, Job, Node, RemoteChil
 from open_rl.plan import Plan
 from open_rl.processes import Child
 from open_rl.sizing import Sizing
+from open_rl.staging import write_whole
 
 # Killed outright, vLLM leaves its shared memory behind.
 _GRACE_SECONDS = 8
@@ -78,6 +79,10 @@ def start_server(
     flags = ["--enable-scale-out", "--skip-tokenizer-init", "--disable-uvicorn-access-log"]
     if plan.model.revision:
         options["revision"] = plan.model.revision
+    if plan.model.corrected_config:
+        # Every node can read the run's logs. --hf-overrides is left to the user.
+        options["hf-config-path"] = folder = logs.absolute() / "vllm-config"
+        write_whole(folder / "config.json", json.dumps(plan.model.corrected_config, indent=2))
     if plan.train:
         # It starts from noise, so the first parity check also proves that every weight arrives.
         options["load-format"] = "dummy"

@@ -1,0 +1,94 @@
+"""Loads a model's tokenizer as its tokenizer.json defines it, and checks that it keeps text."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from open_rl.errors import ModelError
+
+# Tokenizers differ most in how they split whitespace, digits, contractions and other scripts.
+_HARD_TEXT = (
+    "It's 1234567, or  8.50%: DON'T camelCase (x_1) a/b!\n\n1. def f():\r\n\t    return [-2]  \n"
+    " café cafe\u0301 \ufb01n жук 中文 हिंदी 🙂 "
+)
+# No normaliser changes these words, since they have no capitals, accents or ligatures.
+_PLAIN_WORDS = ("the", "quick", "fox", "a", "b", "7", "42", "жук", "π")
+
+
+def load_tokenizer(name: str, folder: Path, config: Any = None) -> tuple[Any, dict[str, str]]:
+    """Return the tokenizer, and what tokenizer_config.json needs for others to load the same one.
+
+    transformers takes only the vocabulary from tokenizer.json, and the rules from the class that
+    the folder names. Where those rules give other tokens or text, the file's are used.
+    """
+    file, corrections = folder / "tokenizer.json", {}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        if file.exists() and type(tokenizer) is not PreTrainedTokenizerFast:
+            defined = Tokenizer.from_file(str(file))
+            if not tokenizer.is_fast or _reading(tokenizer.backend_tokenizer) != _reading(defined):
+                # A class also has default special tokens, which the vocabulary may lack.
+                named = tokenizer.special_tokens_map.items()
+                known = {role: t for role, t in named if defined.token_to_id(t) is not None}
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **known)
+                corrections = known | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    except Exception as error:  # `tokenizers` raises no narrower type.
+        raise ModelError(f"model: {name} has no tokenizer that loads: {error}") from None
+    if not (tokenizer.is_fast and tokenizer("a", add_special_tokens=False)["input_ids"]):
+        raise ModelError(f"model: {name} has no tokenizer files, or none for `tokenizers`")
+    _require_round_trip(name, tokenizer)
+    return tokenizer, corrections
+
+
+def require_embeddings(name: str, tokenizer: Any, vocab_size: int, stop_ids: list[int]) -> None:
+    """Refuse a tokenizer that would give the model an id past its embeddings.
+
+    Real checkpoints have added tokens, such as one for padding, that were never given an embedding.
+    Those may stay, unless the model needs them to start, mark or stop a text.
+    """
+    backend, added = tokenizer.backend_tokenizer, tokenizer.added_tokens_decoder
+    template = str(tokenizer.chat_template)
+    roles = {text for role, text in tokenizer.special_tokens_map.items() if role in template}
+    needed = {*stop_ids, *tokenizer.encode("a")}
+    needed |= {i for i, t in added.items() if t.content in template or t.content in roles}
+    needed |= set(backend.get_vocab(with_added_tokens=False).values()) - added.keys()
+    if first := min((i for i in needed if i >= vocab_size), default=None):
+        raise ModelError(
+            f"model: {name} has embeddings for {vocab_size:,} tokens (vocab_size), but its "
+            f"tokenizer or stop tokens use id {first:,}, {backend.id_to_token(first)!r}. "
+            "Use the model's own tokenizer, or call resize_token_embeddings and save the model"
+        )
+
+
+def _reading(backend: Tokenizer) -> tuple[list[int], str]:
+    backend.no_truncation()
+    backend.no_padding()
+    ids = backend.encode(_HARD_TEXT, add_special_tokens=False).ids
+    return ids, backend.decode(ids)
+
+
+def _require_round_trip(name: str, tokenizer: Any) -> None:
+    """Words must come back whole and apart. A small vocabulary is tried on those it can spell."""
+    backend = tokenizer.backend_tokenizer
+    unknown = {tokenizer.unk_token, getattr(backend.model, "unk_token", None)}
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    def is_known(text: str) -> bool:
+        return unknown.isdisjoint(map(backend.id_to_token, encode(text)))
+
+    def can_spell(text: str) -> bool:
+        """Without an unknown token, a character that the vocabulary lacks is simply dropped."""
+        return is_known(text) and all(encode(f"a{letter}") != encode("a") for letter in text)
+
+    words = list(filter(can_spell, _PLAIN_WORDS))
+    text = (" " if is_known(" ") else "").join(words)
+    text += "\n" + text if can_spell("\n") else ""
+    if (returned := tokenizer.decode(encode(text))).split() != text.split():
+        raise ModelError(
+            f"model: the tokenizer of {name} does not keep text: {text!r} comes back as "
+            f"{returned!r}. Restore the tokenizer files that the model was trained with"
+        )
