@@ -15,8 +15,8 @@ from open_rl.sizing.memory import TrainerSizing
 from trainers import build, copy_weights
 
 SAMPLES, MAX_TOKENS, TEMPERATURE = 4, 24, 0.8
-# TRL has no cap on the ratio.
-UNCAPPED = {"max_importance_weight": None}
+# TRL is given the sampler's logprobs as the old ones, and has no cap on the ratio.
+UNCAPPED = {"ratio_to": "sampler", "max_importance_weight": None}
 SAME = {
     "grpo": ({"name": "grpo", "kl_coef": 0.3, **UNCAPPED}, {"loss_type": "grpo", "beta": 0.3}),
     "dapo": (UNCAPPED, {"loss_type": "dapo", "epsilon_high": 0.28}),
@@ -24,7 +24,7 @@ SAME = {
     "cispo": ({"name": "cispo"}, {"loss_type": "cispo", "epsilon_high": 5.0}),
     "sapo": ({"name": "sapo"}, {"loss_type": "sapo"}),
     "gspo": (
-        {"name": "gspo", "ratio_to": "sampler", "minibatches": 1, **UNCAPPED},
+        {"name": "gspo", "minibatches": 1, **UNCAPPED},
         {"loss_type": "grpo", "importance_sampling_level": "sequence"}
         | {"epsilon": 3e-4, "epsilon_high": 4e-4},
     ),

@@ -15,19 +15,20 @@ from open_rl.objective.loss import Loss, Tokens
 from open_rl.sizing.memory import TrainerSizing
 from trainers import build, copy_weights, run
 
-TRAINER = {"ratio_to": "trainer"}
-SEQUENCE = {**TRAINER, "correction_level": "sequence"}
+SAMPLER = {"ratio_to": "sampler"}
+SEQUENCE = {"ratio_to": "trainer", "correction_level": "sequence"}
 MASK = {"correction": "mask", "min_importance_weight": 0.6}
 OBJECTIVES = {
     **{name: {"name": name} for name in PRESETS if name != "sft"},
-    "uncapped-k3": {"kl_coef": 0.3, "max_importance_weight": None},
-    "dual-clip-k1": {"dual_clip": 1.5, "kl_coef": 0.3, "kl_estimator": "k1"},
-    "narrow-cispo-k2": {"surrogate": "cispo", "kl_coef": 0.3, "kl_estimator": "k2"},
-    "gspo-to-sampler": {"surrogate": "gspo", "normaliser": "sample", "clip_high": 0.03},
+    "dapo-to-sampler": SAMPLER,
+    "uncapped-k3": {**SAMPLER, "kl_coef": 0.3, "max_importance_weight": None},
+    "dual-clip-k1": {**SAMPLER, "dual_clip": 1.5, "kl_coef": 0.3, "kl_estimator": "k1"},
+    "narrow-cispo-k2": {**SAMPLER, "surrogate": "cispo", "kl_coef": 0.3, "kl_estimator": "k2"},
+    "gspo-to-sampler": {**SAMPLER, "surrogate": "gspo", "normaliser": "sample", "clip_high": 0.03},
     "entropy": {"name": "grpo", "entropy_coef": 0.5},
-    "token-mask": {"name": "rloo", **MASK},
-    "decoupled-weighted-k3": {**TRAINER, "kl_coef": 0.3, "kl_estimator": "weighted_k3"},
-    "decoupled-token-mask": {**TRAINER, **MASK},
+    "token-mask": {"name": "rloo", **SAMPLER, **MASK},
+    "decoupled-weighted-k3": {"kl_coef": 0.3, "kl_estimator": "weighted_k3"},
+    "decoupled-token-mask": MASK,
     "sequence-truncate": {"name": "sapo", **SEQUENCE},
     "sequence-mask": {**SEQUENCE, **MASK, "min_importance_weight": 0.05},
     "taught-dapo": {},
@@ -101,6 +102,16 @@ def test_several_updates_a_step_equal_a_loop_of_updates(name, tiny_model):
         assert first["loss/clip_fraction"] == 0 < metrics["loss/clip_fraction"]
 
 
+def test_the_default_clips_no_stale_token_and_runs_each_pack_once(tiny_model):
+    module, passes = build(tiny_model()), []
+    episodes, advantages = reference.random_episodes(reference.load(tiny_model()), seed=0)
+    module.policy.register_forward_hook(lambda *_: passes.append(1))
+    run(module, episodes, advantages, 80)
+    metrics = module.apply_gradients(1e-3)
+    assert metrics["parity/logprob_gap_max"] > 0.5 and metrics["loss/clip_fraction"] == 0
+    assert len(passes) == len(rank_batches(episodes, advantages, 80)[0]["packs"]) > 1
+
+
 def test_a_step_with_fewer_samples_than_minibatches_takes_fewer_updates(tiny_model):
     module = build(tiny_model(), objective="gspo")
     episodes, advantages = reference.random_episodes(reference.load(tiny_model()), seed=0)
@@ -148,7 +159,7 @@ def test_the_presets_are_the_published_ones():
     assert parts("grpo") == ("clip", 0.2, 0.2, "sample", "standardised")
     assert parts("dr_grpo") == ("clip", 0.2, 0.2, "constant", "centred")
     assert parts("gspo") == ("gspo", 3e-4, 4e-4, "sample", "standardised")
-    caps = [tiny.config(objective={"name": "cispo", **more}) for more in ({}, TRAINER, MASK)]
+    caps = [tiny.config(objective={"name": "cispo", **more}) for more in ({}, SEQUENCE, MASK)]
     assert [config.objective.max_importance_weight for config in caps] == [None, 2, 2]
 
 
@@ -245,14 +256,14 @@ def test_a_users_surrogate_trains_with_its_options_and_logs(tiny_model, tmp_path
         ("surrogate=cspo", "did you mean cispo"),
         ("name=drgrpo", "did you mean dr_grpo"),
         ("name=sapo clip_high=0.5", "clip_high: the surrogate sapo does not take it"),
-        ("dual_clip=3", "max_importance_weight must be above dual_clip"),
-        ("correction_level=sequence", "needs ratio_to: trainer"),
+        ("dual_clip=3 ratio_to=sampler", "max_importance_weight must be above dual_clip"),
+        ("correction_level=sequence ratio_to=sampler", "needs ratio_to: trainer"),
         ("min_importance_weight=0.5", "needs correction: mask"),
         ("kl_estimator=k2", "needs a kl_coef"),
         ("minibatches=33", "only 32 samples"),
         ("name=distill", "needs a `teacher`"),
-        ("surrogate=FILE:uncorrected", "nothing would correct it"),
-        ("surrogate=FILE:uncorrected ratio_to=trainer", None),
+        ("surrogate=FILE:uncorrected ratio_to=sampler", "nothing would correct it"),
+        ("surrogate=FILE:uncorrected", None),
         ("surrogate=FILE:defaulted", "its own default for clip_high, but would get 0.28"),
         ("correction=mask max_importance_weight=null", "mask needs a max_ or min_"),
         ("surrogate=FILE:dropout", None),

@@ -14,24 +14,25 @@ from pydantic import (
 from open_rl.config.section import Options, Section, Text
 from open_rl.errors import nearest
 
-# What each changes of the defaults below.
+# CISPO and SAPO weight stale tokens in their own way, so their ratio is to the sampler, uncapped.
+_OWN_CORRECTION = {"ratio_to": "sampler", "max_importance_weight": None}
+# Each preset lists what it changes of the defaults below.
 PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {},
     "grpo": {"clip_high": 0.2, "normaliser": "sample"},
     "dr_grpo": {"clip_high": 0.2, "normaliser": "constant", "advantages": "centred"},
-    "cispo": {"surrogate": "cispo", "clip_low": 1, "clip_high": 4, "max_importance_weight": None},
+    "cispo": {"surrogate": "cispo", "clip_low": 1, "clip_high": 4, **_OWN_CORRECTION},
     "gspo": {
         "surrogate": "gspo",
         "clip_low": 3e-4,
         "clip_high": 4e-4,
         "normaliser": "sample",
-        "ratio_to": "trainer",
         "minibatches": 4,
     },
-    "sapo": {"surrogate": "sapo", "normaliser": "sample", "max_importance_weight": None},
+    "sapo": {"surrogate": "sapo", "normaliser": "sample", **_OWN_CORRECTION},
     "rloo": {"surrogate": "reinforce", "normaliser": "constant", "advantages": "leave_one_out"},
     "distill": {"surrogate": "reinforce", "advantages": "none"},
-    "sft": {"surrogate": "likelihood"},
+    "sft": {"surrogate": "likelihood", "ratio_to": "sampler"},
 }
 _ONLY_FOR_SAMPLES = """
     surrogate dual_clip tau_positive tau_negative ratio_to correction correction_level
@@ -50,7 +51,7 @@ class ObjectiveConfig(Section):
     advantages: Text = "standardised"
     options: Options = {}
     normaliser: Literal["token", "sample", "constant"] = "token"
-    ratio_to: Literal["sampler", "trainer"] = "sampler"
+    ratio_to: Literal["sampler", "trainer"] = "trainer"
     correction: Literal["truncate", "mask"] = "truncate"
     correction_level: Literal["token", "sequence"] = "token"
     max_importance_weight: PositiveFloat | None = 2.0
