@@ -1,5 +1,7 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
+import errno
+import os
 import re
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,6 +41,10 @@ class RunDirError(OpenRLError):
 class StorageError(OpenRLError):
     """A file could not be written, as on a full disk."""
 
+    @property
+    def disk_is_full(self) -> bool:
+        return str(self).endswith((os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)))
+
 
 class ClusterError(OpenRLError):
     """A node or a scheduler could not be reached, or refused."""
@@ -75,7 +81,7 @@ class AdvantageError(RolloutError):
 
 
 class NoSignalError(RolloutError):
-    """Step after step, no group had rewards that differ; or every prompt has retired."""
+    """Step after step, no group had rewards that differ, and the task is not solved."""
 
 
 class StallError(RolloutError):

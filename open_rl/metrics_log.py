@@ -10,10 +10,9 @@ Logged = dict[int, dict[str, float | None]]
 
 
 def read_metrics(file: Path) -> tuple[Logged, list[int]]:
-    """With the numbers of any damaged lines, which are left out."""
+    """Return the metrics, and the numbers of any damaged lines, which are left out."""
     try:
-        # What follows the last newline is still being written.
-        *lines, _ = file.read_bytes().split(b"\n")
+        lines = file.read_bytes().split(b"\n")
     except FileNotFoundError:
         lines = []
     except OSError as error:
@@ -25,5 +24,7 @@ def read_metrics(file: Path) -> tuple[Logged, list[int]]:
             step = int(record.pop("step"))
             steps[step] = {name: value and float(value) for name, value in record.items()}
         except (ValueError, KeyError, TypeError):
-            damaged.append(number)
+            # What follows the last newline may still be being written.
+            if line.strip() and number < len(lines):
+                damaged.append(number)
     return dict(sorted(steps.items())), damaged

@@ -4,15 +4,16 @@ import asyncio
 import hashlib
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 from open_rl.cluster.guard import SECRET_VARIABLE
 from open_rl.cluster.placement import place
 from open_rl.config import Config, DataSource, RewardConfig
+from open_rl.data.hub import is_commit, pin_revision
 from open_rl.data.order import Order
 from open_rl.data.screening import BadRow, SkippedRows, SourceRows, skip_or_refuse
 from open_rl.data.sources import expected_rows
@@ -46,6 +47,8 @@ class Plan:
     rewards: list[Reward]
     skipped: list[SkippedRows]
     teacher: ModelSource | None = None
+    # The commit of each Hub model and dataset, by the name that the config gives it.
+    revisions: dict[str, str] = field(default_factory=dict)
 
     @property
     def tasks(self) -> list[Task]:
@@ -107,15 +110,24 @@ def task_length(task: Task) -> int:
     return max(len(s.prompt_ids) + len(s.reply_ids) for s in task.demonstration.sequences)
 
 
-def make_plan(config: Config, *, training: bool = True) -> Plan:
-    """Raises an OpenRLError that names what is wrong. Without `training`, reads only eval data."""
+def make_plan(
+    config: Config, *, training: bool = True, revisions: Mapping[str, str] | None = None
+) -> Plan:
+    """Raises an OpenRLError that names what is wrong. Without `training`, reads only eval data.
+
+    `revisions` are the Hub commits of an earlier plan, to which a resumed run returns.
+    """
+    commits = dict(revisions or {})
     data, needed = config.data, "train" if training else "eval"
     if not getattr(data, needed):
         raise ConfigError(f"data.{needed}: this key is required")
-    model = ModelSource.open(config.model, config.chat)
+    model = ModelSource.open(config.model, config.chat, commits.get(config.model))
     if training:
         _check_resources(config, model)
-    teacher = open_teacher(config.teacher, model) if training and config.teacher else None
+    teacher = None
+    if training and config.teacher:
+        teacher = open_teacher(config.teacher, model, commits.get(config.teacher.model))
+    commits |= {each.name: each.revision for each in (model, teacher) if each and each.revision}
     reader = TaskReader(
         model.chat,
         data.model_copy(update={"wrap_prompts": data.wrap_prompts or config.interactive}),
@@ -123,8 +135,11 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         config.supervised,
         prompt_is_optional=bool(config.env.name),
     )
-    train_rows = [_load(reader, config, model, s, is_eval=False) for s in data.train if training]
-    eval_rows = [_load(reader, config, model, source, is_eval=True) for source in data.eval]
+    load = partial(_load, reader, config, model)
+    train_rows = [
+        load(_pinned(source, commits), is_eval=False) for source in data.train if training
+    ]
+    eval_rows = [load(_pinned(source, commits), is_eval=True) for source in data.eval]
     sources, has_env = [*train_rows, *eval_rows], bool(config.env.name)
     configs = config.reward or ([] if has_env or config.supervised else [RewardConfig(name=AUTO)])
     packages = config.sandbox.packages
@@ -140,7 +155,7 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         rewards = resolve_rewards(configs, tasks, packages)
     if training:
         refuse_bad_rows(idle(rewards, tasks))
-    plan = Plan(config, model, train, sizes, evals, rewards, skipped, teacher)
+    plan = Plan(config, model, train, sizes, evals, rewards, skipped, teacher, commits)
     if config.trainer.pack_length and config.trainer.pack_length < plan.longest_trained:
         raise ConfigError(
             f"trainer.pack_length: one episode can have {plan.longest_trained:,} tokens"
@@ -157,6 +172,14 @@ def make_plan(config: Config, *, training: bool = True) -> Plan:
         limits = plan.train_limits if training else plan.eval_limits
         asyncio.run(rehearse(model, tasks, rewards, plan.playground(), plan.scorer(), limits))
     return plan
+
+
+def _pinned(source: DataSource, commits: dict[str, str]) -> DataSource:
+    """Return the source at the commit that `commits` has for it, adding one if it has none."""
+    name = f"dataset {source.path}" + (f" at {source.revision}" if source.revision else "")
+    if name not in commits and is_commit(commit := pin_revision(source).revision):
+        commits[name] = str(commit)
+    return source.model_copy(update={"revision": commits.get(name, source.revision)})
 
 
 def _load(

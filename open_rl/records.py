@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,9 +35,29 @@ def save_groups(folder: Path, step: int, groups: Mapping[int, Group]) -> None:
 
 def discard_from(folder: Path, first_step: int) -> None:
     """Removes the files of steps that a resumed run will do again."""
-    for file in folder.rglob("step_*"):
-        if (name := _NAME.fullmatch(file.name)) and int(name[1]) >= first_step:
+    for name, file in _step_files(folder):
+        if int(name[1]) >= first_step:
             file.unlink()
+
+
+def free_disk_space(folder: Path, needed: int) -> int:
+    """Remove the oldest steps until they add up to `needed` bytes, and return how many files went.
+
+    Nothing is removed if even all of them would not make enough room on the disk.
+    """
+    files = [(int(name[1]), file.stat().st_size, file) for name, file in _step_files(folder)]
+    if not files or shutil.disk_usage(folder).free + sum(size for _, size, _ in files) < needed:
+        return 0
+    removed = 0
+    for _, size, file in sorted(files):
+        if needed > 0:
+            file.unlink()
+            needed, removed = needed - size, removed + 1
+    return removed
+
+
+def _step_files(folder: Path) -> list[tuple[re.Match[str], Path]]:
+    return [(name, file) for file in folder.rglob("step_*") if (name := _NAME.fullmatch(file.name))]
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
@@ -56,7 +77,8 @@ def load_groups(file: Path) -> dict[int, Group]:
         with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    _add_record(groups, json.loads(line))
+                    if line.strip():
+                        _add_record(groups, json.loads(line))
                 except (ValueError, KeyError, TypeError) as error:
                     raise RunDirError(f"{file}, line {number}: damaged ({error!r})") from None
     except OSError as error:
@@ -69,7 +91,7 @@ def load_groups(file: Path) -> dict[int, Group]:
 def has_field(file: Path, name: str) -> bool:
     """Files of earlier versions lack some, which `load_groups` fills with a default."""
     with file.open("rb") as lines:
-        return name in json.loads(next(lines))
+        return name in json.loads(next(filter(bytes.strip, lines)))
 
 
 def save_gaps(folder: Path, step: int, gaps: np.ndarray) -> None:

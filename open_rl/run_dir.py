@@ -5,15 +5,20 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from open_rl.checksums import require_intact
 from open_rl.config import Config
 from open_rl.config.file import dump_config, load_config
 from open_rl.errors import RunDirError, listing, writing
+from open_rl.metrics_log import read_metrics
+from open_rl.records import saved_steps
 from open_rl.staging import write_whole
+from open_rl.terminal import say
 
 FORMAT_VERSION = 1
 
@@ -24,7 +29,10 @@ _MAY_CHANGE: dict[str, Any] = {
     "data": {"eval", "skip_bad_rows"},
     "reward": {"__all__": {"timeout", "workers"}},
     "env": {"workers", "max_episodes"},
-    "rollout": {"max_staleness", "refill", "max_empty_steps", "max_seconds", "stall_timeout"},
+    "rollout": {
+        *("max_staleness", "refill", "max_empty_steps", "save_every"),
+        *("max_seconds", "stall_timeout", "retry_seconds"),
+    },
 }
 
 
@@ -34,6 +42,7 @@ class RunDir:
         self.format = self.path / "format.json"
         self.config = self.path / "config.yaml"
         self.prompts_digest = self.path / "prompts.sha256"
+        self.inputs = self.path / "inputs.json"
         self.metrics = self.path / "metrics.jsonl"
         self.rollouts = self.path / "rollouts"
         self.checkpoints = self.path / "checkpoints"
@@ -42,12 +51,31 @@ class RunDir:
         self.hf = self.path / "hf"
         self.exports = self.path / "exports"
         self.nodes = self.path / "nodes"
+        self.earlier = self.path / "earlier"
 
     def saved_checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first. OLMo-core writes the metadata file last and removes it first."""
-        folders = (marker.parent for marker in self.checkpoints.glob("step*/.metadata.json"))
-        steps = {folder.name.removeprefix("step"): folder for folder in folders}
+        """By step, oldest first. A checkpoint gets its name only once it has been written."""
+        steps = {path.name.removeprefix("step"): path for path in self.checkpoints.glob("step*/")}
         return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
+
+    def require_intact_checkpoint(self) -> None:
+        """Verify the checkpoint from which the run would resume, if there is one."""
+        *older, newest = [None, *self.saved_checkpoints().values()]
+        if newest:
+            way_on = f"resume from {older[-1].name}" if older[-1] else "start again"
+            require_intact(newest, f". Restore it, or move it away to {way_on}")
+
+    def resumed(self, config: Config) -> Config:
+        """Return `config` with the ratio that this run began with, unless it names one itself.
+
+        The default was `sampler` before 0.7.0, and a run must not change its objective midway.
+        """
+        if "ratio_to" in config.objective.model_fields_set or not self.saved_checkpoints():
+            return config
+        self.require_known_format()
+        began_with = load_config(self.config).objective.ratio_to
+        objective = config.objective.model_copy(update={"ratio_to": began_with})
+        return config.model_copy(update={"objective": objective})
 
     def require_known_format(self) -> None:
         try:
@@ -108,7 +136,13 @@ class RunDir:
 
     def require_same_prompts(self, digest: str) -> None:
         """A checkpoint holds a place in one shuffle of the prompts, which fits no other list."""
-        if self.saved_checkpoints() and self.prompts_digest.read_text().strip() != digest:
+        if not self.saved_checkpoints():
+            return
+        try:
+            recorded = self.prompts_digest.read_text(errors="replace").strip()
+        except OSError as error:
+            raise RunDirError(f"{self.prompts_digest}: {error.strerror}") from None
+        if recorded != digest:
             raise RunDirError(
                 f"data.train: the prompts have changed since the run in {self.path} began, so it "
                 "would repeat some and skip others. Restore them, or choose another run_dir"
@@ -122,12 +156,27 @@ class RunDir:
         with exclusive(self.path / ".lock", f"another run is using {self.path}"):
             with writing(self.logs):
                 self.logs.mkdir(exist_ok=True)
-            if not self.saved_checkpoints():  # An earlier attempt may have used another model.
+            if not self.saved_checkpoints():
+                self._set_earlier_results_aside()
+                # An earlier attempt may have used another model.
                 shutil.rmtree(self.description, ignore_errors=True)
             write_whole(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
             write_whole(self.config, dump_config(config))
             write_whole(self.prompts_digest, prompts_digest + "\n")
             yield
+
+    def _set_earlier_results_aside(self) -> None:
+        """A run with no checkpoint starts again, and must not overwrite what its steps produced."""
+        if not (max(read_metrics(self.metrics)[0], default=0) or saved_steps(self.rollouts)):
+            return
+        aside = next(path for n in count(1) if not (path := self.earlier / str(n)).exists())
+        with writing(aside):
+            aside.mkdir(parents=True)
+            shutil.copy(self.format, aside)
+            for path in (self.metrics, self.rollouts, self.config, self.description):
+                if path.exists():
+                    path.rename(aside / path.name)
+        say(f"{self.path} has no checkpoint. The results of its earlier steps are now in {aside}.")
 
 
 @contextmanager

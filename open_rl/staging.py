@@ -27,10 +27,13 @@ def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.unlink(missing_ok=True)
-        partial.touch(mode)
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        sync(partial)
-        partial.replace(path)
+        try:
+            partial.touch(mode)
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)  # On a full disk, this gives the space back.
 
 
 def remove_litter(parent: Path, pattern: str) -> None:

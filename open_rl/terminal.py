@@ -9,11 +9,32 @@ from pathlib import Path
 
 from rich.console import Console
 
+
+class _Console(Console):
+    """Outlives its terminal or pipe, so that a run can save before it ends."""
+
+    lost = False
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            super().__exit__(*error)  # rich writes here.
+        except OSError:
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.lost = self.quiet = True
+        discard_stdout()
+
+
+def discard_stdout() -> None:
+    """Send stdout to the null device, or Python would fail again as it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 # Messages quote data and model output, which must not be read as markup.
-console = Console(
+console = _Console(
     markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=os.getenv("RANK", "0") != "0"
 )
-
 
 _ROWS_PER_UPDATE = 2000
 _ROWS_PER_LINE = 100_000

@@ -14,7 +14,9 @@ import tiny
 from open_rl import CheckpointCallback, GRPOTrainModule, ModelSource, rank_batches
 from open_rl.config.file import load_config
 from open_rl.errors import ConfigError, StorageError
+from open_rl.records import step_file
 from open_rl.sizing.memory import TrainerSizing
+from open_rl.staging import write_whole
 from open_rl.train.callbacks.step_metrics import StepMetricsCallback
 from open_rl.train.loader import StepLoader
 
@@ -89,6 +91,33 @@ def test_a_failed_write_ends_the_run_and_costs_no_checkpoint(
     with pytest.raises(StorageError, match="step2: Disk quota exceeded"):
         fit(50, script, every=2, keep=1, background=background)
     assert names(tmp_path) == ["step1"] and max(script.weights) <= 4
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_checkpoint_over_the_quota_takes_the_room_of_the_oldest_rollouts(
+    background, fit, tmp_path, monkeypatch
+):
+    write, files = filesystem._write_items, [step_file(tmp_path / "rollouts", n) for n in (9, 10)]
+
+    def within_quota(*arguments):
+        if files[0].exists():
+            raise OSError(122, "Disk quota exceeded")
+        return write(*arguments)
+
+    monkeypatch.setattr(filesystem, "_write_items", within_quota)
+    for file in files:
+        write_whole(file, bytes(4_000_000))
+    kept = fit(6, every=2, keep=1, background=background, rollouts=tmp_path / "rollouts")
+    assert kept == ["rollouts", "step6"] and [file.exists() for file in files] == [False, True]
+
+
+def test_any_error_saves_unless_it_cuts_an_update_short(fit, tmp_path, monkeypatch):
+    with pytest.raises(ZeroDivisionError):
+        fit(9, Script(after={2: lambda: 1 / 0}))
+    breaking = {3: lambda: monkeypatch.setattr(torch.optim.AdamW, "step", lambda *_: 1 / 0)}
+    with pytest.raises(ZeroDivisionError):
+        fit(9, Script(after=breaking))
+    assert names(tmp_path) == ["step2"]
 
 
 @pytest.mark.parametrize(("metric", "best"), [("reward", [3, 5]), ("loss", [1, 7])])

@@ -13,14 +13,17 @@ from safetensors.torch import load_file, save_file
 import reference
 import tiny
 from open_rl import GRPOTrainModule, ModelSource
-from open_rl.config import LoraConfig
+from open_rl.cli.on_config import _plan_training
+from open_rl.config import DataConfig, LoraConfig
 from open_rl.config.file import load_config
 from open_rl.errors import ModelError
 from open_rl.model.lora import ADAPTER_CONFIG, save_adapter_config
 from open_rl.plan import make_plan
 from open_rl.rollout.embedded import EmbeddedSampler
 from open_rl.rollout.vllm_server import start_server
+from open_rl.run_dir import RunDir
 from open_rl.sizing import size_run
+from open_rl.staging import write_whole
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -92,3 +95,23 @@ def test_a_folders_fingerprint_follows_its_contents_alone(tiny_model, tmp_path):
     settings = json.loads((copy / "config.json").read_text())
     (copy / "config.json").write_text(json.dumps(settings | {"rms_norm_eps": 0.1}))
     assert len({*seen, source.fingerprint()}) == 3
+
+
+def test_a_resume_returns_to_the_commits_of_the_model_and_the_data(hub, tmp_path):
+    def launch():
+        return _plan_training(config, run)
+
+    config = load_config(tiny.write_run(tmp_path, "org/tiny"), ["objective.kl_coef=0.1"])
+    run, branch = RunDir(tmp_path / "run"), tmp_path / "datasets--org--sums/refs/main"
+    config = config.model_copy(update={"data": DataConfig(train="hf://datasets/org/sums/a.csv")})
+    for commit in (OLD, NEW):
+        write_whole(branch.parents[1] / f"snapshots/{commit}/a.csv", f"question\n{commit}\n")
+    write_whole(branch, OLD), write_whole(hub / "refs/main", OLD)
+    with run.claim(config, (first := launch()).plan.prompts_digest):
+        first.record()
+    write_whole(branch, NEW), write_whole(hub / "refs/main", NEW)
+    assert launch().plan.model.revision == NEW  # With no checkpoint, nothing binds the run.
+    for name in (".metadata.json", "model_and_optim/.metadata"):
+        write_whole(run.checkpoints / "step2" / name, "")
+    plan = launch().plan
+    assert plan.model.revision == OLD and plan.train[0].prompt[0]["content"] == OLD

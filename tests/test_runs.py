@@ -124,7 +124,7 @@ def test_a_finished_run_is_not_trained_again_or_overwritten(finished, tmp_path):
     assert "optim.lr was 0.001 and is now 0.5" in refusal.stderr
     next(run.glob("checkpoints/step6/model_and_optim/*.distcp")).write_bytes(b"")
     refusal = tiny.open_rl("train", config, f"run_dir={run}", "steps=7", status=1)
-    assert re.match(r"open-rl: RunDirError: .*step6 does not load", refusal.stderr)
+    assert re.match(r"open-rl: RunDirError: .*step6 is damaged", refusal.stderr)
     assert (run / "metrics.jsonl").read_bytes() == before
 
 

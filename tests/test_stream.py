@@ -13,7 +13,8 @@ from open_rl import Episode
 from open_rl.config import RolloutConfig
 from open_rl.data.order import Order
 from open_rl.episode import Score, Task
-from open_rl.errors import ActorError, NoSignalError
+from open_rl.errors import ActorError, RewardError
+from open_rl.rollout import retries
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.sampler import Sampling
 from open_rl.rollout.stream import Cursor, RolloutStream
@@ -33,6 +34,7 @@ class Scripted:
     def __init__(self, seed=0, tie_rate=0.0, version=0):
         self.version, self.tie_rate, self.rng = version, tie_rate, np.random.default_rng(seed)
         self.started = self.running = self.most_running = 0
+        self.notices = []
 
     async def generate(self, prompt_ids, sampling, seed, home):
         first, length = self.version, min(self.rng.geometric(0.1), sampling.max_tokens)
@@ -52,7 +54,7 @@ class Scripted:
         player = tiny.player(self, self, SAMPLING, config.samples_per_prompt, **budget)
         order = Order([len(TASKS)], None, 0)
         config = tiny.config(rollout=config, steps=steps, curriculum=curriculum)
-        return RolloutStream(player, TASKS, order, config, cursor or Cursor())
+        return RolloutStream(player, TASKS, order, config, cursor or Cursor(), self.notices.append)
 
 
 def metrics_of(step):
@@ -236,11 +238,57 @@ def test_prompts_that_are_always_solved_retire_and_stay_so_after_a_resume(stalen
     assert len({draw for step in steps for draw in step.by_draw}) == tries.total()
 
 
-def test_a_stream_whose_prompts_have_all_retired_says_so():
+def test_a_stream_whose_prompts_have_all_retired_still_fills_its_step():
     config = RolloutConfig(prompts_per_step=2, samples_per_prompt=3, drop_equal_rewards=False)
-    with pytest.raises(NoSignalError, match="all 7 prompts have retired"):
-        train(Solving(range(7)), config, 50, curriculum={})
-    assert len(train(Solving(range(7)), config, 50)) == 50
+    *_, last = train(Solving(range(7)), config, 50, curriculum={})
+    assert len(last.kept) == 2 and len(last.cursor.streaks) == 7
+
+
+class Failing(Scripted):
+    """Its reward fails whenever `fails` says so of the task and the number of the call."""
+
+    def __init__(self, fails):
+        super().__init__()
+        self.fails, self.calls = fails, 0
+
+    async def score(self, task, episodes, max_tokens):
+        self.calls += 1
+        if self.fails(int(task.prompt_ids[0]), self.calls):
+            return [Score(error="it is down") for _ in episodes]
+        return [Score(i) for i in range(len(episodes))]
+
+
+@pytest.fixture
+def no_delays(monkeypatch):
+    monkeypatch.setattr(retries, "_LONGEST_DELAY", 0.001)
+
+
+@pytest.mark.parametrize("staleness", [0, 4])
+@pytest.mark.parametrize("outage", [range(1, 60), range(9, 10), range(9, 60)], ids=str)
+def test_an_outage_of_the_reward_costs_no_step_and_no_prompt(outage, staleness, no_delays):
+    sampler = Failing(lambda _, call: call in outage)
+    config = RolloutConfig(prompts_per_step=3, samples_per_prompt=2, max_staleness=staleness)
+    steps = train(sampler, config, 8)
+    assert sorted(draw for step in steps for draw in step.kept) == list(range(24))
+    assert max(metrics_of(step)["staleness/max"] for step in steps) <= staleness
+    assert ["it is down" in notice for notice in sampler.notices] == [True] * (len(outage) > 1)
+
+
+@pytest.mark.parametrize("prompts", [1, 3])
+def test_rows_on_which_the_reward_always_fails_are_dropped(prompts, no_delays):
+    config = RolloutConfig(prompts_per_step=prompts, samples_per_prompt=2, max_staleness=0)
+    bad = {Order([len(TASKS)], None, 0)[draw] for draw in (0, 1)}
+    steps = train(Failing(lambda task, _: task in bad), config, 8)
+    assert all(len(step.kept) == prompts for step in steps)
+    assert {g.task.prompt_ids[0] for step in steps for g in step.dropped.values()} == bad
+
+
+def test_one_dataset_whose_reward_stays_down_stops_the_stream(no_delays, monkeypatch):
+    for task in TASKS[:2]:
+        monkeypatch.setattr(task, "dataset", "judged")
+    config = RolloutConfig(prompts_per_step=2, samples_per_prompt=2, retry_seconds=0.05)
+    with pytest.raises(RewardError, match=r"no reply of judged .* it is down"):
+        train(Failing(lambda task, call: task < 2 and call > 14), config, 50)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,12 @@
 import argparse
 import logging
 import os
-import sys
 from collections.abc import Callable, Sequence
 
 from open_rl.cli import dashboard, doctor, on_config, on_data, on_runs, report_page, starter
 from open_rl.errors import OpenRLError
 from open_rl.signals import INTERRUPTED
-from open_rl.terminal import report
+from open_rl.terminal import discard_stdout, report
 
 # Libraries read these on import. A value that the user has set wins.
 _ENVIRONMENT = {
@@ -35,10 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OpenRLError as error:
         report(error)
         return 1
-    except BrokenPipeError:  # As after `| head`. Python would flush the pipe again at exit.
+    except BrokenPipeError:  # As after `| head`.
         if "config" in args:
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -15,7 +15,7 @@ from open_rl.terminal import printable, say
 
 if TYPE_CHECKING:
     from open_rl.config import Config
-    from open_rl.plan import Plan
+    from open_rl.inputs import Inputs
     from open_rl.run_dir import RunDir
 
 _LISTED_ROWS = 20
@@ -40,22 +40,27 @@ def _open_run(args: argparse.Namespace) -> tuple["Config", "RunDir"]:
     config = load_config(args.config, args.overrides)
     if config.run_dir is None:
         config = config.model_copy(update={"run_dir": f"runs/{Path(args.config).stem}"})
-    return config, RunDir(str(config.run_dir))
+    run_dir = RunDir(str(config.run_dir))
+    return run_dir.resumed(config), run_dir
 
 
-def _plan_training(config: "Config", run_dir: "RunDir") -> "Plan":
+def _plan_training(config: "Config", run_dir: "RunDir") -> "Inputs":
     run_dir.require_fit_for(config)
+    run_dir.require_intact_checkpoint()
 
     from open_rl.data.overlap import report_overlap
+    from open_rl.inputs import Fingerprints, Inputs
     from open_rl.plan import make_plan
 
-    plan = make_plan(config)
-    run_dir.require_same_prompts(plan.prompts_digest)
+    plan = make_plan(config, revisions=Fingerprints.of_run(run_dir).revisions)
+    inputs = Inputs(plan, run_dir)
+    for change in inputs.compare():
+        say(change)
     for skipped in plan.skipped:
         say(skipped.describe(_LISTED_ROWS))
     for line in report_overlap(plan.train, plan.eval, env=bool(config.env.name)):
         say(line)
-    return plan
+    return inputs
 
 
 def _train(args: argparse.Namespace) -> int:
@@ -78,17 +83,17 @@ def _train(args: argparse.Namespace) -> int:
     if number := node_number(config.resources):
         Follower().serve(number, run_dir.nodes, config.resources.timeout)
         return 0
-    plan = _plan_training(config, run_dir)
+    inputs = _plan_training(config, run_dir)
 
     from open_rl.train.run import train
 
-    return 0 if train(plan, run_dir, stop) else INTERRUPTED
+    return 0 if train(inputs, stop) else INTERRUPTED
 
 
 def _check(args: argparse.Namespace) -> None:
     """validate config, data and rewards; load no weights"""
     config, run_dir = _open_run(args)
-    plan = _plan_training(config, run_dir)
+    plan = _plan_training(config, run_dir).plan
 
     from open_rl.cli.summary import describe_plan
 

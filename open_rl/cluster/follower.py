@@ -16,6 +16,7 @@ from open_rl.cluster.nodes import Job, card_of
 from open_rl.errors import ClusterError, StorageError
 from open_rl.processes import Child, private_folder
 from open_rl.run_dir import exclusive
+from open_rl.signals import stop_signals
 from open_rl.staging import write_whole
 from open_rl.terminal import say
 
@@ -60,7 +61,7 @@ class Follower:
             with suppress(*LINK_ERRORS):
                 leader.send("stop")
 
-        for name in (signal.SIGINT, signal.SIGTERM):
+        for name in stop_signals():
             signal.signal(name, ask_to_stop)
         try:
             leader.send("following")

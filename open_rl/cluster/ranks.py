@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from open_rl.errors import OpenRLError
+from open_rl.errors import OpenRLError, RolloutError
 
 
 def is_first_rank() -> bool:
@@ -26,6 +26,14 @@ def on_first_rank[T](work: Callable[[], T]) -> T:
         outcome[0].on_every_rank = True
         raise outcome[0]
     return outcome[0]
+
+
+def ranks_can_act_together(error: BaseException) -> bool:
+    """Return whether every rank has stopped at the same point, so that a collective cannot hang."""
+    if not isinstance(error, Exception):  # A second Ctrl-C asks to quit at once.
+        return False
+    alone = not dist.is_initialized() or dist.get_world_size() == 1
+    return alone or isinstance(error, RolloutError) or getattr(error, "on_every_rank", False)
 
 
 def collected_by_first_rank[T](own: T) -> list[T]:

@@ -134,6 +134,8 @@ class RolloutConfig(Section):
     refill: NonNegativeInt = 4
     max_empty_steps: PositiveInt = 10
     stall_timeout: PositiveFloat | None = None
+    retry_seconds: NonNegativeFloat = 180.0
+    save_every: PositiveInt | None = 1
 
     @model_validator(mode="before")
     @classmethod

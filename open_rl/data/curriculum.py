@@ -2,7 +2,6 @@
 
 from open_rl.config import CurriculumConfig
 from open_rl.episode import Group
-from open_rl.errors import NoSignalError
 
 
 class Curriculum:
@@ -24,12 +23,13 @@ class Curriculum:
             self.streaks.pop(task, None)
         (self.retired.add if self._has_retired(task) else self.retired.discard)(task)
 
-    def require_tasks(self) -> None:
-        if len(self.retired) == self._tasks:
-            raise NoSignalError(
-                f"all {self._tasks:,} prompts have retired, since the policy solves them. Export "
-                "the last checkpoint, or raise curriculum.retire_after to go on"
-            )
+    @property
+    def all_retired(self) -> bool:
+        return len(self.retired) == self._tasks
+
+    def skips(self, task: int) -> bool:
+        """Once all have retired, the run is about to end, and any task can fill its last step."""
+        return task in self.retired and not self.all_retired
 
     def _has_retired(self, task: int) -> bool:
         return bool(self._config and self.streaks.get(task, 0) >= self._config.retire_after)

@@ -5,13 +5,16 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
 from olmo_core.distributed.checkpoint import load_keys
 from safetensors.torch import save_file
+from torch.distributed.checkpoint import CheckpointException
 
+from open_rl.checksums import require_intact
 from open_rl.errors import RunDirError
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.lora import ADAPTER_CONFIG, fingerprint, is_adapter, merged, require_same_base
@@ -97,15 +100,31 @@ def _adapter_config(description: Path) -> bytes:
 
 def _base_weights(source: ModelSource, checkpoint: Path) -> dict[str, torch.Tensor]:
     base = dict(load_hf_model(source).requires_grad_(False).named_parameters())
-    (saved,) = load_keys(checkpoint / "model_and_optim", ["base"])
-    require_same_base(source.name, saved, fingerprint(base))
+    require_same_base(source.name, _load(checkpoint, "base"), fingerprint(base))
     return base
 
 
 def _saved_weights(checkpoint: Path, description: Path) -> dict[str, torch.Tensor]:
     model_type = json.loads((description / "config.json").read_bytes())["model_type"]
-    (saved,) = load_keys(checkpoint / "model_and_optim", ["model"])
-    return {hf_name(name, model_type): weight for name, weight in saved.items()}
+    require_intact(checkpoint)
+    return {hf_name(name, model_type): w for name, w in _load(checkpoint, "model").items()}
+
+
+def _load(checkpoint: Path, key: str) -> Any:
+    with loading(checkpoint):
+        (saved,) = load_keys(checkpoint / "model_and_optim", [key])
+    return saved
+
+
+@contextmanager
+def loading(checkpoint: Path, advice: str = "") -> Iterator[None]:
+    """Name a checkpoint that cannot be read. An old one has no checksums that would show why."""
+    try:
+        yield
+    except (CheckpointException, OSError, EOFError, UnpicklingError, RuntimeError) as error:
+        failures = error.failures.values() if isinstance(error, CheckpointException) else ()
+        cause = next((failure for failure, _ in failures), error)
+        raise RunDirError(f"{checkpoint} does not load{advice}: {cause!r:.200}") from error
 
 
 @contextmanager

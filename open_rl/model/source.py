@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +9,7 @@ from typing import Any, Self
 from huggingface_hub import is_offline_mode, snapshot_download
 
 from open_rl.chat.template import Chat
+from open_rl.checksums import digest_files
 from open_rl.config import ChatConfig
 from open_rl.errors import ConfigError, ModelError
 from open_rl.model.rope import build_config, with_explicit_rope
@@ -104,8 +104,7 @@ class ModelSource:
         if self.revision:
             return hashlib.sha256(self.revision.encode()).hexdigest()
         files = [file for kind in _FINGERPRINTED_FILES for file in sorted(self.folder.glob(kind))]
-        with ThreadPoolExecutor() as threads:
-            return hashlib.sha256(b"".join(threads.map(_file_digest, files))).hexdigest()
+        return hashlib.sha256("".join(digest_files(files)).encode()).hexdigest()
 
     @property
     def tokenizer(self) -> Any:
@@ -181,14 +180,6 @@ def _find(name: str, revision: str | None = None) -> tuple[str, Path, str | None
     except Exception as error:  # From three HTTP and validation libraries.
         raise ModelError(f"model: {name} is not a folder, and the Hub says: {error}") from None
     return name, Path(snapshot), Path(snapshot).name  # The cache names a snapshot by its commit.
-
-
-def _file_digest(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-    except OSError as error:
-        raise ModelError(f"model: {path}: {error.strerror}") from None
 
 
 def _refuse_unknown_architecture(name: str, settings: dict[str, Any]) -> None:

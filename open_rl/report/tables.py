@@ -47,13 +47,16 @@ class RolloutTables:
     def __init__(self, run: Any, folder: Path, every: int, last_step: int) -> None:
         self._run, self._folder, self._every, self._last_step = run, folder, every, last_step
         self._thread = ThreadPoolExecutor(1)
+        self._due = False  # If a step's rollouts are not saved, its table waits for one that is.
         self._rewards: list[str] = []  # A reward keeps its column in the tables that lack it.
 
     def follow(self, step: int, metrics: Collection[str]) -> None:
         """A step's metrics come in parts. Those about rollouts come once their file is saved."""
-        due = step in (1, self._last_step) or step % self._every == 0
-        if due and "groups/trained" in metrics:
-            self._thread.submit(self._log, TRAIN_TABLE, step)
+        if "groups/trained" in metrics:
+            self._due |= step in (1, self._last_step) or step % self._every == 0
+            if self._due and step_file(self._folder, step).exists():
+                self._due = False
+                self._thread.submit(self._log, TRAIN_TABLE, step)
         if any(name.startswith("eval/") for name in metrics):
             self._thread.submit(self._log, EVAL_TABLE, step)
 

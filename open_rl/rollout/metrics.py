@@ -52,6 +52,7 @@ def eval_metrics(groups: Sequence[Group], pass_reward: float, prefix: str = "") 
         metrics[f"pass@{k}"] = fmean(pass_at_k(samples, passed, k) for passed in passes)
     metrics["reply_length"] = fmean(episode.length for episode in episodes)
     metrics["truncated_fraction"] = fmean(episode.truncated for episode in episodes)
+    metrics |= {"samples": len(episodes), "abstained": len(episodes) - len(rewards)}
     metrics["abstained_fraction"] = 1 - len(rewards) / len(episodes)
     metrics |= {f"episode/{name}": value for name, value in _interaction(episodes).items()}
     if len({group.task.dataset for group in groups}) > 1:

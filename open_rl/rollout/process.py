@@ -96,7 +96,9 @@ class RolloutProcess:
             )
         return done
 
-    def _note(self, progress: list[int], health: Health) -> None:
+    def _note(self, progress: list[int], health: Health, notices: list[str]) -> None:
+        for notice in notices:
+            log.warning(notice)
         if progress != self._progress or health.starting:  # A start has a deadline of its own.
             self._moved_at = time.monotonic()
         for loss in health.losses[self._losses :]:

@@ -15,17 +15,20 @@ import numpy as np
 from open_rl.batch import RankBatch, rank_batches
 from open_rl.cluster.nodes import Node
 from open_rl.envs.turns import Limits
-from open_rl.errors import ActorError, NoSignalError
+from open_rl.episode import Group, Task
+from open_rl.errors import ActorError
 from open_rl.plan import Plan
-from open_rl.records import save_groups
 from open_rl.rollout.actor_pool import ActorPool
+from open_rl.rollout.empty_steps import EmptySteps
 from open_rl.rollout.imports import missing_modules
 from open_rl.rollout.lockstep import LockstepPlayer
 from open_rl.rollout.metrics import eval_metrics, step_metrics
 from open_rl.rollout.player import CacheBudget, Player
+from open_rl.rollout.retries import Retries
 from open_rl.rollout.sampler import Health, Sampler, Sampling
+from open_rl.rollout.saving import RolloutSaver
 from open_rl.rollout.step_batches import step_batches
-from open_rl.rollout.stream import Cursor, RolloutStream, StepGroups
+from open_rl.rollout.stream import Cursor, RolloutStream
 from open_rl.rollout.vllm_server import Server, start_server, users_server
 from open_rl.sizing import Sizing
 
@@ -43,17 +46,22 @@ class Step:
     reward_error: str | None
     # The modules that replies tried to import and the sandbox lacks.
     missing_modules: Sequence[str] = ()
+    # Why the task counts as solved, if it does.
+    solved: str | None = None
 
 
 class RolloutService:
     def __init__(
         self, plan: Plan, sizing: Sizing, nodes: list[Node], logs: Path, saved: Path | None
     ) -> None:
-        self._plan, self._config, self._sizing, self._saved = plan, plan.config, sizing, saved
+        self._plan, self._config, self._sizing = plan, plan.config, sizing
+        # Messages for the user, which the trainer collects with each report.
+        self._notices: list[str] = []
+        self._saver = RolloutSaver(plan, saved, self._notices.append) if saved else None
         self._scorer, self._playground = plan.scorer(), plan.playground()
         self._stream: RolloutStream | None = None
         self._players: dict[str, Player] = {}
-        self._empty_steps = 0
+        self._empty_steps = EmptySteps(plan.config)
         self._lockstep = sizing.backend == "embedded" and not self._config.rollout.max_staleness
         starts = _ways_to_start(plan, sizing, nodes, logs)
         actors = max(1, len(starts))
@@ -86,9 +94,11 @@ class RolloutService:
             self._sampler.connect(), self._scorer.__aenter__(), self._playground.__aenter__()
         )
 
-    async def report(self) -> tuple[list[int], Health]:
-        health = self._sampler.health()
-        return [health.progress, *(player.progress for player in self._players.values())], health
+    async def report(self) -> tuple[list[int], Health, list[str]]:
+        health, notices = self._sampler.health(), self._notices.copy()
+        del self._notices[: len(notices)]
+        progress = [health.progress, *(player.progress for player in self._players.values())]
+        return progress, health, notices
 
     async def resume(self, version: int) -> float:
         paused = await self._sampler.resume(version)
@@ -117,23 +127,27 @@ class RolloutService:
             rollout = config.rollout
             sampling = Sampling(rollout.max_tokens, plan.model.stop_ids, rollout.temperature)
             player = self._player("train", sampling, plan.train_limits, rollout.samples_per_prompt)
-            self._stream = RolloutStream(player, plan.train, plan.order(), config, cursor)
+            self._stream = RolloutStream(
+                player, plan.train, plan.order(), config, cursor, self._notices.append
+            )
         self._stream.wake()
         groups = await self._stream.next_step()
         everything, step = list(groups.by_draw.values()), groups.cursor.step
         batches = step_batches(everything, config, self._sizing.trainer, ranks)
-        if self._saved:
-            await asyncio.to_thread(save_groups, self._saved, step, groups.by_draw)
+        if self._saver:
+            await asyncio.to_thread(self._saver.save_step, step, groups.by_draw)
         errors = (episode.score.error for group in everything for episode in group.episodes)
         metrics, error = step_metrics(everything, step), next(filter(None, errors), None)
-        self._require_signal(groups, metrics, error)
+        solved = self._empty_steps.note(groups, metrics)
+        if self._stream.curriculum.all_retired:
+            solved = f"all {len(plan.train):,} prompts have retired"
         metrics["groups/pending"] = len(groups.cursor.pending)
         if config.curriculum:
             metrics["curriculum/retired"] = len(self._stream.curriculum.retired)
         if self._sizing.backend == "vllm":
             metrics["actor/restarts"] = len(self._sampler.health().losses)
         missing = sorted({n for g in everything for e in g.episodes for n in missing_modules(e)})
-        return [Step(batch, metrics, groups.cursor, error, missing) for batch in batches]
+        return [Step(batch, metrics, groups.cursor, error, missing, solved) for batch in batches]
 
     async def evaluate(self) -> tuple[int, dict[str, float]]:
         """The version of the weights that the sampler has, and the metrics of every eval set."""
@@ -151,9 +165,19 @@ class RolloutService:
             config.top_k,
         )
         player = self._player("eval", sampling, self._plan.eval_limits, config.samples_per_prompt)
-        seed = self._config.seed
+        tasks = [task for tasks in self._plan.eval.values() for task in tasks]
+        retries = Retries(player, tasks, self._config.rollout.retry_seconds, self._notices.append)
+
+        async def start(row: int, task: Task) -> asyncio.Task[Group]:
+            seed = (self._config.seed, 1, row)
+            return asyncio.create_task(finish(await player.start(task, seed), seed))
+
+        async def finish(job: asyncio.Task[Group], seed: Sequence[int]) -> Group:
+            group = await job
+            return group if retries.accept(group) else await retries.retry(group, seed)
+
         jobs = {
-            name: [await player.start(task, (seed, 1, row)) for row, task in enumerate(tasks)]
+            name: [await start(row, task) for row, task in enumerate(tasks)]
             for name, tasks in self._plan.eval.items()
         }
         played = {name: await asyncio.gather(*jobs[name]) for name in jobs}
@@ -165,9 +189,9 @@ class RolloutService:
             return await self.evaluate()
         metrics: dict[str, float] = {}
         for name, groups in played.items():
-            if self._saved:
-                folder = self._saved / "eval" / name
-                await asyncio.to_thread(save_groups, folder, version, dict(enumerate(groups)))
+            if self._saver:
+                rows = dict(enumerate(groups))
+                await asyncio.to_thread(self._saver.save_evaluation, name, version, rows)
             metrics |= eval_metrics(groups, config.pass_reward, f"eval/{name}/")
         if self._lockstep:
             self._sampler.forget_prefixes()  # A run that resumes here would not have them.
@@ -181,28 +205,6 @@ class RolloutService:
             kind = partial(LockstepPlayer, seats=seats)
         # An evaluation keeps what the last has learnt of its lengths.
         return self._players.setdefault(name, kind(*shared, sampling, limits, samples))
-
-    def _require_signal(
-        self, groups: StepGroups, metrics: dict[str, float], error: str | None
-    ) -> None:
-        self._empty_steps = 0 if groups.kept else self._empty_steps + 1
-        if self._empty_steps < self._config.rollout.max_empty_steps:
-            return
-        if metrics["samples/dropped_truncated"]:
-            cause = "objective.mask_truncated left no reply to train; raise rollout.max_tokens"
-        elif "reward/mean" in metrics:
-            cause = (
-                f"the mean reward is {metrics['reward/mean']:.3g} and "
-                f"{metrics['reply/truncated_fraction']:.0%} of replies are truncated. "
-                "The problems are all too hard or all solved, or the reward misreads the replies"
-            )
-        else:
-            cause = f"every reward abstained ({metrics['reward/timeouts']} timed out)"
-        raise NoSignalError(
-            f"for {self._empty_steps} steps (rollout.max_empty_steps), no group had rewards that "
-            f"differ, so there is nothing to learn from. In the last, {cause}."
-            + (f" One reward error was: {error}" if error else "")
-        )
 
 
 def _ways_to_start(

@@ -12,6 +12,7 @@ from open_rl.data.order import Order
 from open_rl.episode import Group, Task
 from open_rl.objective.advantages import select
 from open_rl.rollout.player import Player
+from open_rl.rollout.retries import Retries
 
 
 @dataclass
@@ -47,8 +48,15 @@ class RolloutStream:
     """
 
     def __init__(
-        self, player: Player, tasks: Sequence[Task], order: Order, config: Config, cursor: Cursor
+        self,
+        player: Player,
+        tasks: Sequence[Task],
+        order: Order,
+        config: Config,
+        cursor: Cursor,
+        tell: Callable[[str], None],
     ) -> None:
+        self._retries = Retries(player, tasks, config.rollout.retry_seconds, tell)
         self._player, self._tasks, self._order = player, tasks, order
         self._run, self._config = config, config.rollout
         self._step, self._next_draw = cursor.step, cursor.next_draw
@@ -88,27 +96,35 @@ class RolloutStream:
     async def _feed(self) -> None:
         while True:
             await self._until(self._has_room)
-            while not self._redo and self._order[self._next_draw] in self.curriculum.retired:
-                self.curriculum.require_tasks()
+            while not self._redo and self.curriculum.skips(self._order[self._next_draw]):
                 self._next_draw += 1
             draw = self._redo[0] if self._redo else self._next_draw
             task = self._tasks[self._order[draw]]
-            job = await self._player.start(task, (self._run.seed, 0, draw))
+            job = await self._player.start(task, self._seed(draw))
             if self._redo:
                 self._redo.popleft()
             else:
                 self._next_draw += 1
             self._begun_at[draw] = self._player.sampler.version
-            self._jobs.add(job)
-            job.add_done_callback(partial(self._collect, draw))
+            self._watch(draw, job, retried=False)
 
-    def _collect(self, draw: int, job: asyncio.Task[Group]) -> None:
+    def _seed(self, draw: int) -> tuple[int, int, int]:
+        return (self._run.seed, 0, draw)
+
+    def _watch(self, draw: int, job: asyncio.Task[Group], *, retried: bool) -> None:
+        self._jobs.add(job)
+        job.add_done_callback(partial(self._collect, draw, retried))
+
+    def _collect(self, draw: int, retried: bool, job: asyncio.Task[Group]) -> None:
         self._jobs.remove(job)
         if job.cancelled() or job.exception():
             self._note_failure(job)
             return
         group = job.result()
-        if select(group, self._run):
+        if not (retried or self._retries.accept(group)):
+            retry = asyncio.create_task(self._retries.retry(group, self._seed(draw)))
+            self._watch(draw, retry, retried=True)
+        elif select(group, self._run):
             self._kept[draw] = group
         else:
             self._dropped[draw] = group

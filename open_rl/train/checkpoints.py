@@ -19,8 +19,9 @@ from olmo_core.train import Trainer
 from torch.distributed.checkpoint import CheckpointException
 from torch.utils._pytree import tree_leaves
 
+from open_rl.checksums import write_checksums
 from open_rl.cluster.ranks import is_first_rank, on_first_rank
-from open_rl.errors import writing
+from open_rl.errors import StorageError, writing
 from open_rl.sizing.memory import free_host_bytes
 from open_rl.staging import sync
 
@@ -32,7 +33,10 @@ class CheckpointWriter:
 
     def __init__(self, trainer: Trainer, background: bool | None, then: Callable[[], None]) -> None:
         self._trainer, self._folder, self._then = trainer, Path(trainer.save_folder), then
-        self._background = _has_room_for_a_copy(trainer) if background is None else background
+        leaves = tree_leaves(trainer.train_module.state_dict_to_save())
+        own = sum(get_local_tensor(t).nbytes for t in leaves if isinstance(t, torch.Tensor))
+        self.checkpoint_bytes: int = sum(all_gather_object(own))
+        self._background = _has_room_for_a_copy(own) if background is None else background
         self._committed: Future[Path] | None = None
         if self._background and dist.is_initialized():
             # Its collectives must not mix with those of training.
@@ -84,9 +88,10 @@ class CheckpointWriter:
             return
         if wait_for_it:
             wait([committed])
-        if path := on_first_rank(lambda: committed.result() if committed.done() else None):
+        if on_first_rank(committed.done):
             wait([committed])
             self._committed = None
+            path = on_first_rank(committed.result)
             for callback in self._trainer.callbacks.values():
                 callback.post_checkpoint_saved(path)
 
@@ -97,7 +102,9 @@ class CheckpointWriter:
         partial = _partial(final)
         # OLMo-core hides a failure to write its marker, and does not sync the trainer's state.
         marker = partial / self._trainer.checkpointer.METADATA_FNAME
-        sync(marker, *partial.rglob("*"), partial)
+        sync(marker, *partial.rglob("*"))
+        write_checksums(partial)
+        sync(partial)
         shutil.rmtree(final, ignore_errors=True)  # Only ever a part of one.
         partial.rename(final)
         sync(self._folder)  # Before any older one goes.
@@ -111,19 +118,21 @@ def _partial(checkpoint: Path) -> Path:
 @contextmanager
 def _writing(final: Path) -> Iterator[None]:
     """Names a failure, and gives back the space that the attempt took."""
-    with writing(final):
-        try:
-            yield
-        except (Exception, CheckpointException) as error:
-            for litter in final.parent.glob(f"{_partial(final).name}*"):
-                shutil.rmtree(litter, ignore_errors=True)
-            if isinstance(error, CheckpointException):
-                (cause, _), *_ = error.failures.values()
+    on_every_rank = False
+    try:
+        with writing(final):
+            try:
+                yield
+            except CheckpointException as error:  # torch gives every rank the failures of all.
+                on_every_rank, ((cause, _), *_) = True, error.failures.values()
                 raise cause from None
-            raise
+    except Exception as error:
+        for litter in final.parent.glob(f"{_partial(final).name}*"):
+            shutil.rmtree(litter, ignore_errors=True)
+        if isinstance(error, StorageError):
+            error.on_every_rank = on_every_rank
+        raise
 
 
-def _has_room_for_a_copy(trainer: Trainer) -> bool:
-    leaves = tree_leaves(trainer.train_module.state_dict_to_save())
-    size = sum(get_local_tensor(t).nbytes for t in leaves if isinstance(t, torch.Tensor))
-    return all(all_gather_object(2 * size * get_local_world_size() < free_host_bytes()))
+def _has_room_for_a_copy(own_bytes: int) -> bool:
+    return all(all_gather_object(2 * own_bytes * get_local_world_size() < free_host_bytes()))

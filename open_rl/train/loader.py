@@ -68,4 +68,4 @@ class RolloutDataLoader(StepLoader):
                 )
             warn_of_new(step.missing_modules, self._modules_shown)
             metrics = step.metrics | {"time/wait_for_rollouts": time.perf_counter() - start}
-            yield {**step.batch, "metrics": metrics}
+            yield {**step.batch, "metrics": metrics, "solved": step.solved}

@@ -181,6 +181,11 @@ class GRPOTrainModule(TrainModule):
         means = {name: fmean(numbers) for name, numbers in values.items()}
         return means | {"optim/lr": lr, "optim/skipped": skipped}
 
+    @property
+    def half_updated(self) -> bool:
+        """Whether an error has cut an update short, so that the weights must not be saved."""
+        return self.optimizer.stepping
+
     def zero_grads(self) -> None:
         self.optimizer.zero_grad()
 

@@ -25,6 +25,8 @@ class Optimizer:
 
     def __init__(self, model: torch.nn.Module, config: OptimConfig, offload: bool = False) -> None:
         self._config = config
+        # This stays true if a step fails partway, when only some of the weights have changed.
+        self.stepping = False
         self._offloaded: OffloadedAdamW | None = None
         self._parameters = {
             name.replace("._checkpoint_wrapped_module", ""): parameter
@@ -67,7 +69,9 @@ class Optimizer:
                 torch.nn.utils.clip_grads_with_norm_(parameters, limit, total)
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
+            self.stepping = True
             (self._offloaded or self._optimizer).step()
+            self.stepping = False
         return norm
 
     def zero_grad(self) -> None:

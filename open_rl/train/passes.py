@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from open_rl.batch import Minibatch, RankBatch
 from open_rl.config import Config
+from open_rl.errors import OpenRLError
 from open_rl.model.attention import to_device
 from open_rl.model.policy import Policy
 from open_rl.objective.loss import Loss, Tokens
@@ -51,6 +52,7 @@ class Passes:
         # By pack, the logprobs that no update changes.
         self._fixed: dict[int, dict[str, Tensor]] = defaultdict(dict)
         self._gaps: dict[int, Tensor] = {}
+        self._failure: OpenRLError | None = None
 
     @torch.no_grad()
     def score(self, minibatch: Minibatch) -> None:
@@ -71,6 +73,9 @@ class Passes:
             with torch.set_grad_enabled(backward):
                 for name, value in self._run_pack(number, minibatch, weights, whole_episodes):
                     sums[name] += value.detach()
+        for failure in filter(None, all_gather_object(self._failure)):
+            failure.on_every_rank = True
+            raise failure
         return _pool(sums, float(weights @ minibatch.token_counts))
 
     def token_gaps(self) -> TokenGaps:
@@ -112,7 +117,13 @@ class Passes:
             totals = self._sum(tokens, episodes) if whole_episodes is None else whole_episodes
             tokens.episode_log_ratios = totals[to_device(episodes, self._device)]
         weight = to_device(weights[episodes], self._device).to(tokens.logprobs.dtype)
-        sums = {name: (value * weight).sum() for name, value in self._loss(tokens).items()}
+        try:
+            terms = self._loss(tokens)
+        except OpenRLError as error:
+            # A user's surrogate has failed. This rank finishes the passes, since the others wait
+            # for its collectives, and then all raise together and can save a checkpoint.
+            self._failure, terms = self._failure or error, {"total": 0 * tokens.logprobs}
+        sums = {name: (value * weight).sum() for name, value in terms.items()}
         if torch.is_grad_enabled():
             # The weights already cover all ranks, so undo FSDP's mean over them.
             (sums["total"] * get_world_size()).backward()

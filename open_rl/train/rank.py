@@ -1,18 +1,16 @@
 """What every rank does: it puts the parts together on OLMo-core's Trainer and runs it."""
 
-import logging
 import sys
-from pickle import UnpicklingError
 
 from olmo_core.distributed.utils import get_rank
 from olmo_core.train import Duration, Trainer, TrainerConfig
 from olmo_core.train.callbacks import Callback, GarbageCollectorCallback
-from torch.distributed.checkpoint import CheckpointException
 
 from open_rl.cluster.group import process_group
 from open_rl.cluster.ranks import on_first_rank
 from open_rl.config import ResourcesConfig
-from open_rl.errors import OpenRLError, RolloutError, RunDirError
+from open_rl.errors import OpenRLError, RolloutError
+from open_rl.model.export import loading
 from open_rl.plan import Plan
 from open_rl.rollout.client import Rollouts
 from open_rl.run_dir import RunDir
@@ -26,6 +24,7 @@ from open_rl.train.callbacks.interrupt import InterruptCallback
 from open_rl.train.callbacks.metrics_file import MetricsFileCallback
 from open_rl.train.callbacks.parity import ParityCallback
 from open_rl.train.callbacks.progress import ProgressCallback
+from open_rl.train.callbacks.solved import SolvedCallback
 from open_rl.train.callbacks.step_metrics import StepMetricsCallback
 from open_rl.train.callbacks.wandb import WandbCallback
 from open_rl.train.callbacks.weight_sync import WeightSyncCallback
@@ -33,8 +32,6 @@ from open_rl.train.exports import Exporter
 from open_rl.train.loader import RolloutDataLoader, StepLoader
 from open_rl.train.module import GRPOTrainModule
 from open_rl.train.supervised import DemonstrationLoader, HeldOutLossCallback
-
-log = logging.getLogger(__name__)
 
 
 def fit(
@@ -47,22 +44,17 @@ def fit(
 ) -> bool:
     """Returns whether the run is finished. Either way, its last step has a checkpoint."""
     trainer = _build_trainer(plan, sizing, run_dir, rollouts, stop, exporter)
-    try:
-        trainer.maybe_load_checkpoint(load_trainer_state=True, load_optim_state=True)
-    except (CheckpointException, OSError, EOFError, UnpicklingError) as error:
-        newest = list(run_dir.saved_checkpoints().values())[-1]
-        log.info("Loading failed", exc_info=True)
-        raise RunDirError(
-            f"{newest} does not load ({type(error).__name__}; see {run_dir.logs}). If it is "
-            "damaged, move it away to resume from the checkpoint before"
-        ) from None
+    newest = on_first_rank(lambda: max(run_dir.saved_checkpoints().items(), default=None))
+    if newest:
+        with loading(newest[1], ". If it is damaged, move it away to resume from the one before"):
+            trainer.load_checkpoint(newest[1], load_trainer_state=True, load_optim_state=True)
     try:
         trainer.fit()
     except RolloutError:
         if stop.asked:  # A scheduler's signal ends the samplers too.
             return False
         raise
-    return trainer.global_step == plan.config.steps
+    return trainer.global_step == trainer.max_steps
 
 
 def assist(resources: ResourcesConfig) -> None:
@@ -95,7 +87,7 @@ def _build_trainer(
         "progress": ProgressCallback(),
         "interrupt": InterruptCallback(stop),
         "step_metrics": StepMetricsCallback(),
-        "checkpoint": CheckpointCallback(**keeping, exporter=exporter),
+        "checkpoint": CheckpointCallback(**keeping, exporter=exporter, rollouts=run_dir.rollouts),
         "garbage_collector": GarbageCollectorCallback(gc_interval=10),
     }
     loader: StepLoader
@@ -109,6 +101,7 @@ def _build_trainer(
         background = bool(config.rollout.max_staleness) and not config.checkpoint.best_metric
         evaluation = EvalCallback(rollouts, config.eval.every, background)
         callbacks["parity"] = ParityCallback(config.trainer.max_logprob_gap)
+        callbacks["solved"] = SolvedCallback()
         callbacks["gaps"] = GapsCallback(run_dir.rollouts)
         callbacks["weight_sync"] = WeightSyncCallback(rollouts)
     if plan.eval:

@@ -9,10 +9,13 @@ import torch
 from olmo_core.distributed.checkpoint import load_state_dict
 from torch.utils._pytree import tree_map
 
+from open_rl.checksums import require_intact
 from open_rl.config import Config
 from open_rl.episode import Group
 from open_rl.errors import RunDirError
+from open_rl.inputs import Fingerprints
 from open_rl.metrics_log import read_metrics
+from open_rl.model.export import loading
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import open_teacher
 from open_rl.objective.advantages import select
@@ -54,8 +57,21 @@ def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dic
         logged = rates.get(step) if config.optim.lr == original.optim.lr else None
         return learning_rate(config.optim, step, config.steps) if logged is None else logged
 
-    model = ModelSource.open(original.model)
-    module = _module(original, model, groups)
+    recorded = Fingerprints.read(run_dir)
+    model = ModelSource.open(original.model, revision=recorded.revisions.get(original.model))
+    if not start or original.objective.kl_coef or changed.objective.kl_coef:
+        recorded.require_same_weights("model", model)
+
+    def build(config: Config) -> GRPOTrainModule:
+        teacher = None
+        if section := config.teacher:
+            teacher = open_teacher(section, model, recorded.revisions.get(section.model))
+            if original.teacher and section.model == original.teacher.model:
+                recorded.require_same_weights("teacher", teacher)
+        plan = Plan(config, model, [group.task for group in groups], [], {}, [], [], teacher)
+        return GRPOTrainModule(config, model, size_trainer(plan), teacher)
+
+    module = build(original)
     if start:
         _load(checkpoints[start], module)
     for earlier in range(start + 1, step):
@@ -66,25 +82,21 @@ def replay(run_dir: RunDir, step: int, original: Config, changed: Config) -> dic
         del module
         gc.collect()
         torch.cuda.empty_cache()
-        module = _module(changed, model, groups)
+        module = build(changed)
         module.load_state_dict(state)
         del state
     return _take_step(module, groups, step, rate(changed, step))
 
 
 def _load(checkpoint: Path, module: GRPOTrainModule) -> None:
-    load_state_dict(checkpoint / "model_and_optim", state := module.state_dict())
+    require_intact(checkpoint)
+    with loading(checkpoint):
+        load_state_dict(checkpoint / "model_and_optim", state := module.state_dict())
     module.load_state_dict(state)
 
 
 def _groups(file: Path) -> list[Group]:
     return list(load_groups(file).values())
-
-
-def _module(config: Config, model: ModelSource, groups: list[Group]) -> GRPOTrainModule:
-    teacher = open_teacher(config.teacher, model) if config.teacher else None
-    plan = Plan(config, model, [group.task for group in groups], [], {}, [], [], teacher)
-    return GRPOTrainModule(config, model, size_trainer(plan), teacher)
 
 
 def _take_step(

@@ -9,6 +9,7 @@ from open_rl.cluster.group import process_group, start_ranks
 from open_rl.cluster.nodes import LOOPBACK_ONLY, Node, lead_nodes
 from open_rl.cluster.ranks import on_first_rank
 from open_rl.errors import writing
+from open_rl.inputs import Inputs
 from open_rl.model.export import export_checkpoint, is_exported, save_description
 from open_rl.model.lora import save_adapter_config
 from open_rl.plan import Plan
@@ -23,8 +24,9 @@ from open_rl.train import rank
 from open_rl.train.exports import Exporter
 
 
-def train(plan: Plan, run_dir: RunDir, stop: StopRequest) -> bool:
+def train(inputs: Inputs, stop: StopRequest) -> bool:
     """Trains, or resumes. Returns False if a signal stopped the run before its end."""
+    plan, run_dir = inputs.plan, inputs.run_dir
     config, dtype = plan.config, plan.config.checkpoint.export_dtype
     final = run_dir.checkpoints / f"step{config.steps}"
     with (
@@ -35,6 +37,7 @@ def train(plan: Plan, run_dir: RunDir, stop: StopRequest) -> bool:
     ):
         if skipped := "".join(f"{each.describe(each.total)}\n" for each in plan.skipped):
             write_whole(run_dir.logs / "skipped-rows.log", skipped.encode(errors="replace"))
+        inputs.record()
         if exported := is_exported(final, run_dir.hf, dtype):
             with process_group(config.resources):
                 on_first_rank(lambda: None)  # Dismisses any ranks that torchrun has started.
@@ -43,11 +46,13 @@ def train(plan: Plan, run_dir: RunDir, stop: StopRequest) -> bool:
             say(f"Stopped at step {step}. Run the same command to resume.")
             return False
         stop.patient = False
+        # This is below `config.steps` if the task was solved early.
+        step, final = max(run_dir.saved_checkpoints().items())
         if not exported:
             gc.collect()  # The Trainer and its callbacks hold each other, and the weights.
             export_checkpoint(final, run_dir.description, run_dir.hf, dtype)
-        exporter.finish(config.steps)
-    say(f"Finished {config.steps} steps. The model is in {run_dir.hf}")
+        exporter.finish(step)
+    say(f"Finished {step} steps. The model is in {run_dir.hf}")
     return True
 
 

@@ -1,20 +1,33 @@
 """Decides when to save a checkpoint, and which to keep."""
 
+import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ClassVar
 
 from olmo_core.aliases import PathOrStr
+from olmo_core.distributed.utils import barrier
 from olmo_core.train.callbacks import CheckpointerCallback
 
-from open_rl.errors import RolloutError
+from open_rl.cluster.ranks import on_first_rank, ranks_can_act_together
+from open_rl.errors import OpenRLError, StorageError
+from open_rl.records import free_disk_space
 from open_rl.terminal import say
 from open_rl.train.checkpoints import CheckpointWriter
 from open_rl.train.exports import Exporter
 
+log = logging.getLogger(__name__)
+
 
 class CheckpointCallback(CheckpointerCallback):
-    """Unlike its base, it prunes the checkpoints of earlier launches too, and saves none at 0."""
+    """Unlike its base, it prunes the checkpoints of earlier launches too, and saves none at 0.
+
+    After an error it saves if the weights are sound. If a checkpoint finds the disk full, it takes
+    the room from the oldest files under `rollouts`.
+    """
 
     priority: ClassVar[int] = -10  # Last, so that a checkpoint follows its step's evaluation.
 
@@ -28,14 +41,17 @@ class CheckpointCallback(CheckpointerCallback):
         background: bool | None = None,
         export_every: int | None = None,
         exporter: Exporter | None = None,
+        rollouts: Path | None = None,
     ) -> None:
         super().__init__(save_interval=every, max_checkpoints=keep, save_async=background)
         self._best_metric, self._keep_best, self._exporter = best_metric, keep_best, exporter
-        self._export_every, self._saved_step = export_every, 0
+        self._export_every, self._saved_step, self._rollouts = export_every, 0, rollouts
         # The steps with the best scores so far, best first.
         self._best: dict[int, float] = {}
         self._best_when_saved: set[int] = set()
         self._writer: CheckpointWriter | None = None
+        # The step, the token count and the loader's state, until the next step's first update.
+        self._last_step: tuple[int, int, dict[str, Any]] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": {self._best_metric: self._best}}
@@ -51,23 +67,47 @@ class CheckpointCallback(CheckpointerCallback):
         if self.step:
             self._is_among_best()  # A failure may have put its evaluation off until now.
 
+    def pre_load_batch(self) -> None:
+        trainer = self.trainer
+        place = trainer.data_loader.state_dict()
+        self._last_step = (self.step, trainer.global_train_tokens_seen, place)
+
+    def pre_optim_step(self) -> None:
+        self._last_step = None
+
     def post_train_batch(self) -> None:
         pass
 
     def post_step(self) -> None:
         assert self._writer
-        self._writer.check()
         intervals = (self.save_interval, self._export_every)
-        if self._is_among_best() or any(n and self.step % n == 0 for n in intervals):
+        due = self._is_among_best() or any(n and self.step % n == 0 for n in intervals)
+        with self._retrying_on_a_full_disk():
+            self._writer.check()
+        if due:
             self._save(now=self.step == self.trainer.max_steps)
 
     def post_train(self) -> None:
         self._save(now=True)
 
     def on_error(self, exc: BaseException) -> None:
-        # These arise between updates, and on every rank, so the state is whole.
-        if isinstance(exc, RolloutError):
+        half_updated = getattr(self.trainer.train_module, "half_updated", False)
+        if half_updated or not ranks_can_act_together(exc):
+            return
+        self._forget_unfinished_step()
+        try:
             self._save(now=True)
+        except Exception as failure:  # The error that ended the run is the one to report.
+            cause = failure if isinstance(failure, OpenRLError) else repr(failure)
+            log.warning(f"Step {self.step} could not be saved: {cause}")
+
+    def _forget_unfinished_step(self) -> None:
+        """Rewind a step that failed before it changed the weights, so that a resume repeats it."""
+        trainer = self.trainer
+        if self._last_step and self._last_step[0] != self.step:
+            trainer._metrics.pop(self.step, None)
+            trainer.global_step, trainer.global_train_tokens_seen, place = self._last_step
+            trainer.data_loader.load_state_dict(place)
 
     def _is_among_best(self) -> bool:
         name = self._best_metric
@@ -86,11 +126,33 @@ class CheckpointCallback(CheckpointerCallback):
         if self._writer is None:
             return
         start = time.perf_counter()
-        self._writer.check(wait_for_it=True)
-        if self.step != self._saved_step:
-            self._saved_step, self._best_when_saved = self.step, set(self._best)
-            self._writer.write(now=now)
-            self.trainer.record_metric("checkpoint/save_duration_s", time.perf_counter() - start)
+        with self._retrying_on_a_full_disk():
+            self._writer.check(wait_for_it=True)
+            if self.step != self._saved_step:
+                self._write(now=now)
+                seconds = time.perf_counter() - start
+                self.trainer.record_metric("checkpoint/save_duration_s", seconds)
+
+    def _write(self, *, now: bool) -> None:
+        assert self._writer
+        self._saved_step, self._best_when_saved = self.step, set(self._best)
+        self._writer.write(now=now)
+
+    @contextmanager
+    def _retrying_on_a_full_disk(self) -> Iterator[None]:
+        """A quota, or another program, can take the room that the rollouts had left free."""
+        try:
+            yield
+        except StorageError as error:
+            assert self._writer
+            folder, size = self._rollouts, self._writer.checkpoint_bytes
+            if not (folder and error.disk_is_full and ranks_can_act_together(error)):
+                raise
+            barrier()  # Every rank has removed its part of the failed checkpoint.
+            if not (removed := on_first_rank(lambda: free_disk_space(folder, size))):
+                raise
+            log.warning(f"The disk is full, so the {removed:,} oldest files of {folder} are gone.")
+            self._write(now=True)
 
     def _prune(self) -> None:
         """A newer checkpoint is whole by now. The last best stays until the next is written."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from olmo_core.train.callbacks import Callback
 
-from open_rl.errors import RolloutError
+from open_rl.cluster.ranks import ranks_can_act_together
 from open_rl.rollout.client import Rollouts
 
 log = logging.getLogger(__name__)
@@ -70,8 +70,8 @@ class EvalCallback(PeriodicEvaluation):
         super().post_step()
 
     def on_error(self, exc: BaseException) -> None:
-        if isinstance(exc, RolloutError):  # It is raised on every rank, and a checkpoint follows.
-            with suppress(RolloutError):
+        if ranks_can_act_together(exc):  # A checkpoint follows, and an error here would stop it.
+            with suppress(Exception):
                 self._collect(wait=False)
 
     def evaluate(self) -> None:

@@ -1,8 +1,10 @@
 """Writes metrics.jsonl: one object for each step."""
 
 import json
+import logging
 import math
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +12,10 @@ from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback
 
 from open_rl.errors import writing
+from open_rl.metrics_log import read_metrics
+from open_rl.staging import write_whole
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -22,16 +28,15 @@ class MetricsFileCallback(Callback):
     _offsets: list[int] = field(default_factory=lambda: [0])
 
     def pre_train(self) -> None:
-        """Drops the lines of steps that will run again, and a line that a crash cut short."""
+        """Drops the lines of steps that will run again, and any line that cannot be read."""
         if get_rank() != 0:
             return
-        with writing(self.path), self.path.open("a+b") as file:
-            file.seek(0)
-            for line in file if self.step else ():
-                if not line.endswith(b"\n") or (step := json.loads(line)["step"]) > self.step:
-                    break
-                self._note(step, line)
-            file.truncate(self._offsets[-1])
+        logged, damaged = read_metrics(self.path) if self.step else ({}, [])
+        for number in damaged:
+            log.warning(f"{self.path}, line {number}: leaving it out, since it is damaged.")
+        kept = [step for step in logged if step <= self.step]
+        lines = (self._note(step, _line({"step": step} | logged[step])) for step in kept)
+        write_whole(self.path, b"".join(lines))
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """A step can come in parts, as around a checkpoint or with a late evaluation."""
@@ -42,8 +47,7 @@ class MetricsFileCallback(Callback):
             file.seek(self._offsets[place])
             lines = dict(zip(self._steps[place:], file, strict=False))
             record = json.loads(lines[step]) if step in lines else {"step": step}
-            record |= {name: _as_json(value) for name, value in sorted(metrics.items())}
-            lines[step] = json.dumps(record).encode() + b"\n"
+            lines[step] = _line(record | dict(sorted(metrics.items())))
             del self._steps[place:], self._offsets[place + 1 :]
             file.seek(self._offsets[place])
             file.write(b"".join(self._note(*pair) for pair in sorted(lines.items())))
@@ -55,7 +59,11 @@ class MetricsFileCallback(Callback):
         return line
 
 
-def _as_json(value: float) -> float | None:
-    if not math.isfinite(value):
+def _line(record: Mapping[str, float | None]) -> bytes:
+    return json.dumps({name: _as_json(value) for name, value in record.items()}).encode() + b"\n"
+
+
+def _as_json(value: float | None) -> float | None:
+    if value is None or not math.isfinite(value):
         return None
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from open_rl.terminal import console, say
 
 _SHOWN_OF_EVAL = re.compile(r"eval/[^/]+/(reward|loss|pass@(?!1$)\d+)")
+_ABSTAINED = re.compile(r"eval/([^/]+)/abstained")
 
 
 @dataclass
@@ -38,6 +39,12 @@ class ProgressCallback(Callback):
             for name, value in metrics.items()
             if _SHOWN_OF_EVAL.fullmatch(name)
         ]
+        for name, abstained in metrics.items():
+            if abstained and (match := _ABSTAINED.fullmatch(name)):
+                replies = metrics[f"eval/{match[1]}/samples"]
+                results.append(
+                    f"{abstained:,.0f} of {replies:,.0f} replies of {match[1]} abstained"
+                )
         if results:
             say(f"eval at step {step}: {', '.join(results)}")
 
@@ -55,10 +62,7 @@ class ProgressCallback(Callback):
         headline = "  ".join(shown) or "reward none"
         status = f"{headline}  {metrics['tokens/trained_per_second']:,.0f} tokens/s  {left} left"
         if metrics["optim/skipped"]:
-            cause = (
-                "the gradient is not finite" if metrics["tokens/trained"] else "no rewards differ"
-            )
-            say(f"step {step} skipped an update: {cause}")
+            say(f"step {step} skipped an update: {_why_skipped(metrics)}")
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             say(f"step {step}/{steps}  {status}")
@@ -66,3 +70,11 @@ class ProgressCallback(Callback):
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
+
+
+def _why_skipped(metrics: dict[str, float]) -> str:
+    if metrics["tokens/trained"]:
+        return "the gradient is not finite"
+    if metrics.get("samples/dropped_truncated"):
+        return "objective.mask_truncated left no reply to train"
+    return "no rewards differ" if "reward/mean" in metrics else "every reply abstained"

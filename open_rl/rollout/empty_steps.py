@@ -1,0 +1,58 @@
+"""Decides what a series of steps with nothing to train on means: a solved task, or a fault."""
+
+from open_rl.config import Config
+from open_rl.episode import Group
+from open_rl.errors import NoSignalError
+from open_rl.rollout.stream import StepGroups
+
+
+class EmptySteps:
+    def __init__(self, config: Config) -> None:
+        self._limit = config.rollout.max_empty_steps
+        goal = config.curriculum.solved_reward if config.curriculum else None
+        self._goal = config.eval.pass_reward if goal is None else goal
+        # The reward that counts as solved in each dataset: the goal, or the best seen above it.
+        self._full_rewards: dict[str, float] = {}
+        self._empty = self._solved = 0
+
+    def note(self, groups: StepGroups, metrics: dict[str, float]) -> str | None:
+        """Return why the task counts as solved, if it does. Raise if it teaches nothing."""
+        everything = groups.by_draw.values()
+        for group in everything:
+            known = self._full_rewards.get(group.task.dataset, self._goal)
+            judged = (reward for reward in group.rewards if reward is not None)
+            self._full_rewards[group.task.dataset] = max([known, *judged])
+        solved = not groups.kept and "reward/mean" in metrics and all(map(self._passes, everything))
+        self._empty = 0 if groups.kept else self._empty + 1
+        self._solved = self._solved + 1 if solved else 0
+        if self._empty < self._limit:
+            return None
+        if self._solved >= self._limit:
+            return f"every reply of the last {self._solved} steps earned the full reward"
+        if solved:  # The next steps will show whether that lasts.
+            return None
+        errors = (episode.score.error for group in everything for episode in group.episodes)
+        error = next(filter(None, errors), None)
+        raise NoSignalError(
+            f"for {self._empty} steps (rollout.max_empty_steps), no group had rewards that "
+            f"differ, so there is nothing to learn from. In the last, {self._cause(metrics)}."
+            + (f" One reward error was: {error}" if error else "")
+        )
+
+    def _passes(self, group: Group) -> bool:
+        """Return whether each judged reply is right. A reward for format alone can reach 1 too."""
+        judged = sum(reward is not None for reward in group.rewards)
+        wrong = any(episode.score.wrong for episode in group.episodes)
+        return not wrong and group.passes(self._full_rewards[group.task.dataset]) == judged
+
+    def _cause(self, metrics: dict[str, float]) -> str:
+        if metrics["samples/dropped_truncated"]:
+            return "objective.mask_truncated left no reply to train; raise rollout.max_tokens"
+        if "reward/mean" not in metrics:
+            return f"every reward abstained ({metrics['reward/timeouts']} timed out)"
+        return (
+            f"the mean reward is {metrics['reward/mean']:.3g} and "
+            f"{metrics['reply/truncated_fraction']:.0%} of replies are truncated. The problems are "
+            "too hard, or the reward misreads the replies. If that reward means solved, set "
+            "eval.pass_reward to it"
+        )

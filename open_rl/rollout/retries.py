@@ -1,0 +1,96 @@
+"""Waits out a reward or an environment that has stopped working, so that no prompt is lost."""
+
+import asyncio
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from open_rl.episode import Group, Task
+from open_rl.errors import RewardError
+from open_rl.rollout.player import Player
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
+# A probe can fail by chance, or take longer than the whole wait, so one failure proves little.
+_LEAST_PROBES = 3
+
+
+@dataclass
+class _Dataset:
+    """What is known of the reward and the environment that one dataset uses."""
+
+    successes: int = 0
+    failed_probes: int = 0
+    # The latest task that got a reward. If it fails too, the fault is not in a row.
+    good_task: Task | None = None
+    probing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Retries:
+    """Samples a group again if all its episodes failed, once its dataset gets rewards again.
+
+    The group stays in flight meanwhile, so the stream stalls and an outage uses up no steps. A
+    group that fails twice while others succeed has a fault of its own, and is given up.
+    """
+
+    def __init__(
+        self, player: Player, tasks: Sequence[Task], seconds: float, tell: Callable[[str], None]
+    ) -> None:
+        self._player, self._tasks, self._seconds, self._tell = player, tasks, seconds, tell
+        self._datasets: dict[str, _Dataset] = defaultdict(_Dataset)
+        self._random = random.Random(0)
+
+    def accept(self, group: Group) -> bool:
+        """Record a finished group, and return False if it must go to `retry`."""
+        if all(episode.score.failed for episode in group.episodes):
+            return False
+        dataset = self._datasets[group.task.dataset]
+        dataset.successes, dataset.good_task = dataset.successes + 1, group.task
+        return True
+
+    async def retry(self, group: Group, seed: Sequence[int]) -> Group:
+        """Return the group that takes the place of one that failed. Raise if the outage lasts."""
+        dataset, retried = self._datasets[group.task.dataset], False
+        while True:
+            failed_probes = dataset.failed_probes
+            await self._wait_for_a_success(group, seed)
+            if retried and dataset.failed_probes == failed_probes:
+                return group
+            group, retried = await self._play(group.task, seed), True
+            if self.accept(group):
+                return group
+
+    async def _wait_for_a_success(self, failed: Group, seed: Sequence[int]) -> None:
+        name, dataset = failed.task.dataset, self._datasets[failed.task.dataset]
+        successes, start, probes = dataset.successes, time.monotonic(), 0
+        async with dataset.probing:
+            while dataset.successes == successes:
+                waited = time.monotonic() - start
+                if probes >= _LEAST_PROBES and waited >= self._seconds:
+                    raise RewardError(
+                        f"no reply of {name} has got a reward for {waited:.0f} s "
+                        f"(rollout.retry_seconds): {_cause(failed)}"
+                    )
+                if probes == _LEAST_PROBES:
+                    self._tell(
+                        f"No reply of {name} gets a reward. Waiting and retrying for up to "
+                        f"{self._seconds:g} s: {_cause(failed)}"
+                    )
+                await asyncio.sleep(min(_FIRST_DELAY * 2 ** min(probes, 10), _LONGEST_DELAY))
+                if dataset.successes == successes:
+                    probe = await self._play(dataset.good_task or self._any_task(name), seed)
+                    if not self.accept(probe):
+                        failed, probes = probe, probes + 1
+                        dataset.failed_probes += 1
+
+    def _any_task(self, dataset: str) -> Task:
+        return self._random.choice([task for task in self._tasks if task.dataset == dataset])
+
+    async def _play(self, task: Task, seed: Sequence[int]) -> Group:
+        return await (await self._player.start(task, seed))
+
+
+def _cause(group: Group) -> str:
+    errors = (episode.score.error for episode in group.episodes)
+    return f"on {group.task.origin}, {next(filter(None, errors), 'it timed out')}"
