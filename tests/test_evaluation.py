@@ -51,7 +51,7 @@ def test_training_goes_on_during_an_evaluation(tiny_model, tmp_path, caplog):
         tiny_model(),
         steps=15,
         env=f"{tmp_path / 'env.py'}:Gated",
-        rollout={"max_staleness": 2},
+        rollout={"max_staleness": 2, "drop_equal_rewards": False},
         eval={"samples_per_prompt": 2},
     )
     tiny.write_jsonl(tmp_path / "test.jsonl", [{"question": "a?", "gate": str(gate)}] * 3)
