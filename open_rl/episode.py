@@ -80,6 +80,8 @@ class Episode:
     forks: list["Episode"] = field(default_factory=list)
     # The task's prompt with what an environment has added to it, if anything.
     prompt: list[Message] | None = None
+    # A hash of how an environment began it. Only episodes with the same one are compared.
+    opening: int | None = None
     # With tools or an environment, all that follows the prompt.
     messages: list[Message] = field(default_factory=list)
     turns: int = 1

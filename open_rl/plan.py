@@ -170,7 +170,8 @@ def make_plan(
         try_objective(config, train[0], labels)
     if not config.supervised:
         limits = plan.train_limits if training else plan.eval_limits
-        asyncio.run(rehearse(model, tasks, rewards, plan.playground(), plan.scorer(), limits))
+        playground, scorer = plan.playground(), plan.scorer()
+        asyncio.run(rehearse(config, model, tasks, train, rewards, playground, scorer, limits))
     return plan
 
 

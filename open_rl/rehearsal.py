@@ -7,7 +7,9 @@ import numpy as np
 
 from open_rl.chat.dialect import QUESTION, RESULT
 from open_rl.chat.transcript import Transcript
+from open_rl.config import Config
 from open_rl.data.rows import reference_answers
+from open_rl.envs.checks import check_env
 from open_rl.envs.play import Playground
 from open_rl.envs.turns import Limits
 from open_rl.episode import Conversation, Episode, Task
@@ -18,8 +20,10 @@ from open_rl.rewards.scorer import Scorer
 
 
 async def rehearse(
+    config: Config,
     model: ModelSource,
     tasks: Sequence[Task],
+    train: Sequence[Task],
     rewards: Sequence[Reward],
     playground: Playground,
     scorer: Scorer,
@@ -44,10 +48,13 @@ async def rehearse(
             if episode.score.failed or episode.limit == "time":
                 cause = episode.score.error or "env: it passed rollout.max_seconds"
                 raise EnvError(f"playing {trial}: {cause}")
-            (score, _) = await scorer.score(task, [episode, episode], limits.tokens)
+            # With only two replies, a function that returns a pair would pass for a correct one.
+            replies = [episode] * min(config.rollout.samples_per_prompt, 3)
+            (score, *_) = await scorer.score(task, replies, limits.tokens)
             if score.failed:
                 cause = score.error or "it passed its `timeout`"
                 raise RewardError(f"reward: scoring {trial}: {cause}")
+        await check_env(config, train, rewards, playground, limits)
 
 
 def _require_tool_results(model: ModelSource, conversation: Conversation) -> None:

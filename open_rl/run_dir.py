@@ -28,7 +28,7 @@ _MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("resources", "slurm", "beaker", "curriculum"), True),
     "data": {"eval", "skip_bad_rows"},
     "reward": {"__all__": {"timeout", "workers"}},
-    "env": {"workers", "max_episodes"},
+    "env": {"workers", "max_episodes", "check_same_problem"},
     "rollout": {
         *("max_staleness", "refill", "max_empty_steps", "save_every"),
         *("max_seconds", "stall_timeout", "retry_seconds"),

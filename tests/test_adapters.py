@@ -148,7 +148,7 @@ def test_a_missing_package_names_its_extra(monkeypatch):
         ReasoningGym("gcd")
 
 
-def guessing_app(mcp, max_sessions):
+def guessing_app(mcp, max_sessions, ignores_seed):
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", FASTMCP_CHECK_FOR_UPDATES="off")
     from fastmcp import FastMCP
     from openenv.core import env_server as lib
@@ -172,6 +172,7 @@ def guessing_app(mcp, max_sessions):
         state = property(lambda self: lib.State(step_count=self.guesses))  # Raises before reset.
 
         def reset(self, seed=None, **kwargs):
+            seed = random.randrange(1000) if ignores_seed else seed
             self.secret, self.guesses = str(seed % 10), 0
             return Hint(hint=f"Guess digit {seed}.", metadata={"secret": self.secret})
 
@@ -215,7 +216,7 @@ def guessing_app(mcp, max_sessions):
 
 
 @contextmanager
-def openenv_server(mcp=False, max_sessions=64, port=0, **serving):
+def openenv_server(mcp=False, max_sessions=64, port=0, ignores_seed=False, **serving):
     """Gives the URL of a real OpenEnv server on loopback. Its game is to guess `seed % 10`.
 
     The action is {"guess": "3"}: 1 and done if right, else -0.25. With `mcp`, it is the tool
@@ -224,7 +225,7 @@ def openenv_server(mcp=False, max_sessions=64, port=0, **serving):
     import uvicorn
 
     server = uvicorn.Server(
-        uvicorn.Config(guessing_app(mcp, max_sessions), log_config=None, **serving)
+        uvicorn.Config(guessing_app(mcp, max_sessions, ignores_seed), log_config=None, **serving)
     )
     with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -164,6 +164,7 @@ def test_async_calls_run_together(function):
         ("import absent_module", "f", "failed to import: ModuleNotFoundError"),
         ("def f(completions, level): ...", "f", r"train.jsonl, line 1 failed.*'level'"),
         ("def f(completions): return dict(enumerate(completions))", "f", "not the dict"),
+        ("def f(completions): return 1.0, 0.5", "f", "a list of 3 rewards"),
     ],
 )
 def test_a_broken_reward_is_an_error_before_training(

@@ -113,6 +113,7 @@ class EnvConfig(Named):
     options: Options = {}
     workers: PositiveInt = 1
     max_episodes: PositiveInt = 1024
+    check_same_problem: bool = True
 
 
 class SandboxConfig(Section):

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,9 +32,9 @@ class Sampled(NamedTuple):
 class LoopSession(Session):
     """Turns the loop inside out: each call returns its next request, or at last its result."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: partial[Any]) -> None:
         super().__init__()
-        self._function, self._loop = function, asyncio.get_running_loop()
+        self.function, self._loop = function, asyncio.get_running_loop()
         self._requests: asyncio.Queue[tuple[Request, asyncio.Future[Sampled]]] = asyncio.Queue()
         self._answers: list[asyncio.Future[Sampled]] = []
 
@@ -58,10 +58,10 @@ class LoopSession(Session):
         return 0.0
 
     async def _play(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        named = inspect.signature(self._function).parameters
+        named = inspect.signature(self.function).parameters
         wanted = {name: value for name, value in arguments.items() if name in named}
         try:
-            result = await self.call(partial(self._function, **wanted))
+            result = await self.call(partial(self.function, **wanted))
         except LimitReached:
             return {}
         except SystemExit as error:  # Let out of a task, it would end every episode here.

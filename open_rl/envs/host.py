@@ -11,8 +11,9 @@ from open_rl.config import Config
 from open_rl.envs.agent_loop import LoopSession
 from open_rl.envs.env import Env
 from open_rl.envs.observations import cut_text
+from open_rl.envs.probe import probe
 from open_rl.envs.python_tool import python_with
-from open_rl.envs.session import EnvSession, Session, by_name
+from open_rl.envs.session import EnvSession, by_name
 from open_rl.envs.tools import tool_schema
 from open_rl.errors import EnvError, OpenRLError
 from open_rl.excerpt import MAX_ERROR_CHARACTERS
@@ -44,7 +45,7 @@ class EnvHost:
             require_sandbox(find_packages(config.sandbox.packages))
             self._tools[config.tools.index("python")] = python_with(config.sandbox.packages)
         self._tokenizer: Any = None
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[int, EnvSession | LoopSession] = {}
         self._running: dict[int, asyncio.Task[Any] | None] = {}
 
     def describe(self) -> tuple[list[dict[str, Any]], list[str] | None]:
@@ -59,7 +60,7 @@ class EnvHost:
         """Being async, this is answered only while no episode blocks the event loop."""
 
     async def act(self, episode: int, method: str, *args: Any) -> Any:
-        if method == "open":
+        if method in ("open", "probe"):
             build = partial(self._env, **self._config.env.options)
             if self._is_loop:
                 self._sessions[episode] = LoopSession(build)
@@ -68,7 +69,9 @@ class EnvHost:
                 limit = self._config.rollout.max_tool_characters
                 self._sessions[episode] = EnvSession(build, self._tools, limit)
         self._running[episode] = asyncio.current_task()
-        return await _guarded(getattr(self._sessions[episode], method)(*args))
+        session = self._sessions[episode]
+        work = probe(session, *args) if method == "probe" else getattr(session, method)(*args)
+        return await _guarded(work)
 
     async def close(self, episode: int, failed: bool) -> tuple[float | None, bool]:
         """The final reward, and whether a thread of the episode is still running."""

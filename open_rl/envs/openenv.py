@@ -39,6 +39,7 @@ class OpenEnv(Env):
             seed = zlib.crc32(json.dumps(row, sort_keys=True, default=str).encode())
         await self.client.connect()
         first = (await self.client.ask("reset", {"seed": int(seed)}))["observation"]
+        self.first_observation = first  # `check` compares it between episodes, hidden fields too.
         known = {**schema["observation"].get("properties", {}), **first}
         for name in self.observation_fields or ():
             if name not in known:

@@ -11,6 +11,7 @@ from open_rl.data.messages import conversation_of, tool_name
 from open_rl.envs.agent_loop import Request, Sampled
 from open_rl.envs.env import LimitReached
 from open_rl.envs.pool import EnvPool
+from open_rl.envs.probe import Probe
 from open_rl.envs.seat import Seat, take_seat
 from open_rl.envs.turns import TOKEN_KEYS, Generate, Limits, Turns
 from open_rl.episode import Conversation, Episode, Message, Task
@@ -28,6 +29,7 @@ class Playground:
     def __init__(self, config: Config, model: ModelSource) -> None:
         self._chat, self._vocabulary = model.chat, model.config.vocab_size
         self._has_env = bool(config.env.name)
+        self._compares_openings = self._has_env and config.env.check_same_problem
         self._pool = EnvPool(config) if config.interactive else None
         self.tools: list[dict[str, Any]] = []
         self._is_loop = False
@@ -54,10 +56,28 @@ class Playground:
                 break
             async with take_seat(self._pool) as seat:
                 await self._interact(task, turns, seat)
+            episode.opening = seat.opening if self._compares_openings else None
             if not seat.must_restart:
                 break
         episode.truncated = episode.limit is not None
         return episode
+
+    async def probe(self, task: Task, limits: Limits) -> Probe:
+        """Begin an episode that nothing samples, and report how it began."""
+        assert self._pool is not None
+        async with take_seat(self._pool) as seat:
+            try:
+                return await seat.act("probe", *self._start(task, limits))
+            finally:
+                await seat.close(failed=True)
+
+    def _start(self, task: Task, limits: Limits) -> tuple[Any, ...]:
+        """The arguments with which a session is opened."""
+        if not self._is_loop:
+            return task.columns, limits.prompt_tokens
+        return (
+            {"row": task.columns, "prompt": task.prompt, "prompt_ids": task.prompt_ids.tolist()},
+        )
 
     async def _interact(self, task: Task, turns: Turns, seat: Seat) -> None:
         episode, score = turns.episode, turns.episode.score
@@ -91,7 +111,7 @@ class Playground:
 
     async def _converse(self, task: Task, turns: Turns, seat: Seat) -> None:
         episode = turns.episode
-        opening, own_tools = await seat.act("open", task.columns, turns.limits.prompt_tokens)
+        opening, own_tools = await seat.act("open", *self._start(task, turns.limits))
         assert not isinstance(task.prompt, str)
         episode.prompt = _joined(task.prompt, opening) if opening else None
         conversation = conversation_of(episode.prompt or task.prompt, task.columns, self.tools)
@@ -126,8 +146,7 @@ class Playground:
 
     async def _loop(self, task: Task, turns: Turns, seat: Seat) -> None:
         episode = turns.episode
-        start = {"row": task.columns, "prompt": task.prompt, "prompt_ids": task.prompt_ids.tolist()}
-        asked = await seat.act("open", start)
+        asked = await seat.act("open", *self._start(task, turns.limits))
         while isinstance(asked, Request):
             ids = [*asked.token_ids, *asked.stop_ids]
             if not (asked.token_ids and 0 <= min(ids) <= max(ids) < self._vocabulary):

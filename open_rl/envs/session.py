@@ -69,9 +69,13 @@ class EnvSession(Session):
     def __init__(self, build: Callable[[], Env], tools: Tools, max_characters: int) -> None:
         super().__init__()
         self._build, self._max_characters = build, max_characters
-        self._env = Env()
+        self.env = Env()
         self._shared, self._own = by_name(tools), by_name(())
         self._ended = False
+
+    @property
+    def tools(self) -> dict[str, Callable[..., Any] | Tool]:
+        return self._shared | self._own
 
     async def open(
         self, row: dict[str, Any], prompt_tokens: int
@@ -80,9 +84,9 @@ class EnvSession(Session):
 
         These state the problem, so they are refused if they are too long, and never cut.
         """
-        self._env = await self.call(self._build)
-        opening = as_messages(await self.call(partial(self._env.reset, row)))
-        self._own = by_name(self._env.tools)
+        self.env = await self.call(self._build)
+        opening = as_messages(await self.call(partial(self.env.reset, row)))
+        self._own = by_name(self.env.tools)
         schemas = as_json(list(map(tool_schema, self._own.values())))
         if (size := characters([opening, schemas])) > prompt_tokens * _CHARACTERS_PER_TOKEN:
             raise EnvError(
@@ -92,7 +96,7 @@ class EnvSession(Session):
         return opening, schemas
 
     async def step(self, reply: str) -> Feedback:
-        feedback = await self.call(partial(self._env.step, reply))
+        feedback = await self.call(partial(self.env.step, reply))
         if not isinstance(feedback, Feedback):
             raise EnvError(f"step must return an open_rl.Feedback, not {feedback!r:.80}")
         messages = cut_messages(as_messages(feedback.observation), self._max_characters)
@@ -112,13 +116,13 @@ class EnvSession(Session):
 
     async def close(self, failed: bool) -> float | None:
         try:
-            reward = None if failed else await self.call(self._env.final_reward)
+            reward = None if failed else await self.call(self.env.final_reward)
             return None if reward is None else finite(reward)
         finally:
-            await self.call(self._env.close)
+            await self.call(self.env.close)
 
     async def _use(self, call: Call, offered: list[str]) -> Feedback:
-        tools = {n: tool for n, tool in (self._shared | self._own).items() if n in offered}
+        tools = {n: tool for n, tool in self.tools.items() if n in offered}
         if call.problem:
             return Feedback(f"Error: {call.problem}")
         if call.name not in tools:

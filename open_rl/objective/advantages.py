@@ -1,6 +1,7 @@
 """Decides which episodes are trained, and turns their rewards into advantages."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -51,6 +52,8 @@ _BUILTINS: dict[str, Callable[..., np.ndarray]] = {
 def select(group: Group, config: Config) -> bool:
     """Gives each episode its status, and says whether any is trained."""
     objective = config.objective
+    if objective.uses_rewards:
+        _keep_one_problem(group)
     # A teacher has something to say about any reply.
     idle = config.rollout.drop_equal_rewards and not (
         config.teacher or rewards_differ(group.rewards)
@@ -65,6 +68,19 @@ def select(group: Group, config: Config) -> bool:
             masked = objective.mask_truncated and episode.truncated
             episode.status = "truncated" if masked else "trained"
     return group.trained
+
+
+def _keep_one_problem(group: Group) -> None:
+    """Make each episode abstain that an env began otherwise than most of its group."""
+    judged = [episode for episode in group.episodes if episode.score.reward is not None]
+    openings = Counter(episode.opening for episode in judged)
+    for episode in judged:
+        if episode.opening != openings.most_common(1)[0][0]:
+            episode.score.reward = None
+            episode.score.error = (
+                f"env: episodes of {group.task.origin} began from different problems. Draw the "
+                "problem from the row, or see env.check_same_problem"
+            )
 
 
 class Advantages(Part):
