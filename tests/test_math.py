@@ -1,4 +1,6 @@
 import json
+import random
+import re
 
 import pytest
 from hypothesis import given
@@ -158,7 +160,6 @@ RIGHT = {
 }
 HEDGES = [
     r"\boxed{3} or \boxed{4}",
-    "\\boxed{3}\n\nWait, that was a mistake. After redoing the sum:\n\n\\boxed{4}",
     r"\boxed{3 or 4}",
     r"\boxed{3 \text{ or } 4}",
     r"\boxed{3 \text{ or 4}}",
@@ -302,6 +303,178 @@ def test_math_rejects(text, answer):
 )
 def test_math_does_not_take_the_question_for_its_answer(question, text, answer, expected):
     assert reward(Math(), text, answer, [{"role": "user", "content": question}]) == expected
+
+
+COLUMN = r"y=c_1e^t\begin{bmatrix}1\\%d\end{bmatrix}"
+# For each reference, the boxed answers that pass and then those that score 0.
+BOXED = {
+    "x^2-2x+5=0": (["2x^2 - 4x + 10 = 0", "x^2 + 5 = 2x"], ["x^2+1=0", "x^2-2x+6=0", "0", "0=0"]),
+    "x^2+1=0": (["x^2 = -1"], ["0=1", "x^2+2=0", "x = x", "y^2+1=0"]),
+    r"\cos(0)=1": ([r"\cos 0 = 1"], ["2+2=5", "2+2=4", "1=1", r"\cos(0)=2"]),
+    r"\sin^2 x + \cos^2 x = 1": ([r"\cos^2 x + \sin^2 x = 1"], ["x = x", "x + 1 = 1 + x"]),
+    "e^x = -1": ([], ["e^x = -2", "x^2 = -1"]),
+    r"y = \frac{1}{x}": (["xy = 1", "1/x", "y(x) = x^{-1}"], ["xy = 2", r"z = \frac{1}{x}"]),
+    "y'' + 2y' = 0": (["2y' + y'' = 0"], ["3y = 0", "y'' + 3y' = 0", "y' + 2y'' = 0"]),
+    "x = 1, y = 2": (["y = 2, x = 1", "(1, 2)", "(x, y) = (1, 2)"], ["x = 2, y = 1", "x = 1"]),
+    "3:30": (["03:30", r"3:30 \text{ pm}"], ["4:40", "1:10", "0.1", "3:03", "330"]),
+    r"4:30 \text{ p.m.}": (["4:30", "4:30 PM"], [r"4:30 \text{ a.m.}", "2:15 pm"]),
+    "3:4": (["6:8", r"\frac34"], ["4:3"]),
+    "1:2:3": (["1 : 2 : 3"], ["1:3:2"]),
+    COLUMN % 2: ([r"y = c_1 \begin{pmatrix} e^t \\ 2e^t \end{pmatrix}"], [COLUMN % 5]),
+    r"\begin{pmatrix}1&2\end{pmatrix}": ([], [r"\begin{pmatrix}1\\2\end{pmatrix}", "1"]),
+    "90 minutes": (["90", "90 min", r"90\text{ minutes}"], ["90 hours", r"90\,\mathrm{s}"]),
+    r"5 \text{ cm}^2": (["5 square centimetres", "5 cm^2"], ["5 cm", r"5\text{ m}^2", "5 cm^3"]),
+    "60 miles per hour": (["60 mph", "60 mi/h"], ["60 km/h", "60 miles per minute"]),
+    r"20^\circ\text{C}": (["20", "20 degrees Celsius", "20°"], ["20°F", "20 K"]),
+    r"\$5": (["5", "5 dollars"], ["5 cents"]),
+    r"2\sqrt{3} \text{ m}": ([r"\sqrt{12}", r"2\sqrt3 \text{ metres}"], [r"2\sqrt3 \text{ ft}"]),
+    "18": (["18 N", "18 J", "18 kPa", r"18 N \cdot m", r"18\,\Omega"], ["18N", "18 x", "18 xy"]),
+    "12345": ([r"12,\! 345", r"12,\!345", "12{,}345"], ["12, 345"]),
+    "(0, 7.5)": (["0<x<7.5", r"x \in (0, \frac{15}{2})"], [r"0 \le x<7.5", "x<7.5", "(0, 7.5]"]),
+    r"(-\infty, 1) \cup [2, \infty)": ([r"x<1 \text{ or } x \ge 2"], ["x<1 or x>2", "x<1"]),
+    "(-1, 1)": (["1 > t > -1"], ["x^2 < 1", "-1 + 1"]),
+    "x > 3": ([r"(3, \infty)", "3 < x"], ["3", "x < 3", r"x \ge 3", "-x > -3", "x = 3"]),
+    "g(x)=3": ([r"g(x)=3 \text{ for all } x", r"g(x)=3, \forall x"], ["g(x)=3 for all x>1"]),
+    "1": ([r"\frac3{3}"], [r"\frac3{4}"]),
+    r"\{x \mid 1<x<4\}": (["(1, 4)", "1 < x < 4"], [r"\{x \mid 1<x<5\}", "[1, 4]", "7"]),
+    r"\frac{a+b}c": ([r"\frac{b+a}{c}", r"\frac ac + \frac bc"], [r"\frac{a-b}c", "7"]),
+    r"m_{\max}=n^2-1": (["(n-1)(n+1)", r"m_{\text{max}} = n^2 - 1"], [r"m_{\max}=n^2-2", "7"]),
+    r"y=3e^{-t}\sin t": ([r"\frac{3\sin(t)}{e^t}"], [r"y=4e^{-t}\sin t", r"y=3e^{-t}\cos t", "7"]),
+    r"x \equiv 3 \pmod{4}": ([r"x\equiv3\pmod{4}"], [r"x \equiv 1 \pmod{4}", "7", "3 +* 4"]),
+    "2^{2009} - 1": (["2 \\cdot 2^{2008} - 1"], ["2^{2009} - 2", "2^{2009}", "9^{9^{9^9}}"]),
+    r"\lfloor n/7 \rfloor": ([r"\lfloor \frac{n}{7} \rfloor"], [r"\lfloor n/8 \rfloor", "n/7"]),
+    "|x|": ([r"\sqrt{x^2}"], ["x"]),
+    "R + r": (["r + R"], ["2r"]),
+    r"\ln x + C": ([r"c + \ln(x)"], [r"\ln x"]),
+    "(1, 10^{-8})": (["(1, 0.00000001)"], ["(1, 10^{-9})", "(1, 0)"]),
+    "0.12345678": (["0.123457"], ["0.12345679"]),
+}
+
+
+@pytest.mark.parametrize("answer", BOXED)
+def test_math_compares_a_box_with_the_reference(answer):
+    right, wrong = BOXED[answer]
+    scores = {text: reward(Math(), rf"\boxed{{{text}}}", answer) for text in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+# Each reply with the one answer that it gives, if any. It is tried against every number in it.
+READINGS = {
+    r"\boxed{17}. I slipped: it is \boxed{18}.": "18",
+    "\\boxed{3}\n\nWait, that was a mistake. After redoing the sum:\n\n\\boxed{4}": "4",
+    r"\boxed{17}. Actually, it is \boxed{18}.": "18",
+    r"\boxed{17}. No, \boxed{18}.": "18",
+    r"\boxed{17}. Wait, 9 * 2 is more. The answer is 18.": "18",
+    "The answer is 17. Sorry, the answer is 18.": "18",
+    r"\boxed{9} eggs, so \boxed{18}": "18",
+    r"She sells \boxed{9} eggs and makes \boxed{18} dollars.": "18",
+    "Step 1: \\boxed{9}\nStep 2: \\boxed{18}": "18",
+    "$\\boxed{9}$\n\n$9 \\times 2 = \\boxed{18}$": "18",
+    r"\boxed{17} or \boxed{18}? Checking gives \boxed{18}.": "18",
+    r"It takes 1.5 hours, or \boxed{90} minutes.": "90",
+    r"It takes \boxed{90} minutes, or 1.5 hours.": "90",
+    r"That is 3 boxes, or $\boxed{36}$ eggs.": "36",
+    "#### 36\nI checked it in 2 ways.": "36",
+    "#### 36\n\nQuestion: Tom has 5 pens.": "36",
+    "<answer>36</answer> I checked it in 2 ways.": "36",
+    r"\boxed{18}. If she had 10 eggs, the answer would be 20.": "18",
+    "The terms add up to 18.": "18",
+    "She needs at least 18 boxes.": "18",
+    r"So she buys at least \boxed{18} boxes.": "18",
+    "The answer is at least 18.": None,
+    "9 * 2 = 18. The answer is more than 18.": None,
+    r"The answer is at most $\boxed{18}$.": None,
+    "It is under 18.": None,
+    "The answer is 18 or more.": None,
+    r"\boxed{18} or fewer": None,
+    r"\boxed{\text{at least } 18}": None,
+    r"The answer is not \boxed{18}.": None,
+    r"\boxed{17} \boxed{18}": None,
+    r"\boxed{16}, \boxed{17} and \boxed{18}": None,
+    "- $\\boxed{17}$\n- $\\boxed{18}$": None,
+    "1. \\boxed{17}\n2. \\boxed{18}": None,
+    "Option 1: \\boxed{17}\nOption 2: \\boxed{18}": None,
+    r"The answer is \boxed{17}. The answer is \boxed{18}.": None,
+    r"x = \boxed{17}, x = \boxed{18}": None,
+    r"\boxed{17} apples or \boxed{18} apples": None,
+    r"\boxed{17} if it is odd and we round it down, or \boxed{18}": None,
+    r"\boxed{17}. Another possibility is \boxed{18}.": None,
+    r"It could be \boxed{17}, but it might also be \boxed{18}.": None,
+    r"\boxed{18}. Actually it is 17.": None,
+}
+CUT_OFF = {
+    "The answer is 18": None,
+    "The answer is 18.": None,
+    "The answer is 18,": None,
+    "The answer is 18 ": None,
+    "The answer is 18 thou": None,
+    "#### 18": None,
+    "<answer>18": None,
+    "9 * 2 = 18. Then she spends": None,
+    r"9 * 2 = 18, so \boxed{18": None,
+    r"\boxed{18} or maybe": None,
+    "The answer is 18, or 1": None,
+    r"\boxed{18}": "18",
+    r"\boxed{18}. Let me check: 9 * 2 = 1": "18",
+    r"\boxed{18}. So the answer is 1": "18",
+    "The answer is 18. To see why, take 9": "18",
+    "#### 18\n": "18",
+    "<answer>18</answer>": "18",
+}
+
+
+@pytest.mark.parametrize(("readings", "cut_off"), [(READINGS, False), (CUT_OFF, True)])
+def test_math_reads_one_answer_at_most(readings, cut_off):
+    def passing(text):
+        numbers = set(re.findall(r"\d+(?:\.\d+)?", text))
+        reply = Reply(text, cut_off=cut_off)
+        return ", ".join(n for n in numbers if Math().judge(reply, {"answer": n}).reward) or None
+
+    assert {text: passing(text) for text in readings} == readings
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "finished", "cut_off"),
+    [
+        ("x + 1", "The answer is x + 1", 1, 0),
+        ("x + 1", r"\boxed{1 + x}, because", 1, 1),
+        ("east", "She faces west. No, it is east", 1, 0),
+        ("east", "The answer is east", 1, 0),
+        ("east", "The answer is east. I checked it twice", 1, 1),
+        ("east", r"\boxed{west}. I slipped: it is \boxed{east}", 1, 1),
+        ("90 minutes", "The answer is 90 hours. That", 0, 0),
+        ("90 minutes", r"\boxed{90} hours", 0, 0),
+        ("90 minutes", r"\boxed{90} in total", 1, 1),
+        ("3, 4", r"One root is \boxed{3}. Dividing by 2 leaves \boxed{4}.", 1, 1),
+    ],
+)
+def test_math_reads_formulas_words_and_units_in_prose(answer, text, finished, cut_off):
+    scores = [Math().judge(Reply(text, cut_off=cut), {"answer": answer}) for cut in (False, True)]
+    assert [score.reward for score in scores] == [finished, cut_off]
+
+
+# The kinds of reference that published sets have. Each # becomes a digit from 2 to 9.
+KINDS = r"""
+### | -#.## | \frac{#}{##} | #\frac{1}{#} | ##\% | \$##.## | #,\!### | #.#e-# | 0.0000000# | ##_{9}
+#.# \times 10^{-##} | #\sqrt{#} | \frac{#+\sqrt{#}}{#} | #\pi | #-#i | 2^{2###}+# | ##^\circ
+## \text{ cm}^2 | #:3# | #:#:# | (#,-#) | (#,#,#) | [-#,#) | (-\infty,-#)\cup(#,\infty) | -#,#
+\{-#,#\} | (#,1),(1,#) | #\pm\sqrt{#} | x^2-#x+#0=0 | #x+#y=# | y=#x-# | -#<x\le# | x=#,y=#
+\frac{x^2}{#}+\frac{y^2}{#}=1 | f(x)=#x^#+c | (x-#)(x+#) | \frac{n(n+#)}{#} | \log_{#}1#
+y=#e^{-#t}\sin #t | y=c_1e^{#t}\begin{bmatrix}#\\#\end{bmatrix} | \binom{#n}{#} | a_{#}=#^n
+\begin{pmatrix}#&#\\-#&#\end{pmatrix} | \{x\mid -#<x<#\} | \lceil n/# \rceil+# | y''+#y'=#
+x\equiv#\pmod{1#} | \frac{\pi}{#}+#k\pi | \text{March #} | \langle #,# \rangle | \sqrt[#]{1#}
+"""
+
+
+@pytest.mark.parametrize("kind", re.split(r" \| |\n", KINDS.strip()))
+def test_math_gives_0_to_a_reference_with_one_digit_changed(kind):
+    rng = random.Random(kind)
+    for place in [i for i, character in enumerate(kind) if character == "#"]:
+        characters = [rng.choice("23456789") if c == "#" else c for c in kind]
+        answer = "".join(characters)
+        characters[place] = rng.choice([d for d in "23456789" if d != characters[place]])
+        assert reward(Math(), rf"\boxed{{{answer}}}", answer) == 1, answer
+        assert reward(Math(), rf"\boxed{{{''.join(characters)}}}", answer) == 0, answer
 
 
 def test_math_takes_any_accepted_answer_but_not_a_hedge_between_them():

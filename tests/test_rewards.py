@@ -115,9 +115,10 @@ def test_a_hung_function_is_stopped_and_counted(prefix, hang, function):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def test_a_reply_that_hangs_math_costs_no_other_reply():
-    replies = ["3", "\\boxed{9^{9^{9^{9}}}}", "4"]
-    scores = score([{"name": "math", "timeout": 2, "workers": 1}], replies)
+def test_a_reply_that_hangs_a_verifier_costs_no_other_reply():
+    backtracks = {"pattern": "(3+)+", "require_reasoning": False}
+    reward = {"name": "format", "options": backtracks, "timeout": 2, "workers": 1}
+    scores = score([reward], ["3", "3" * 99 + "4", "4"])
     assert [(s.reward, s.timed_out) for s in scores] == [(1, False), (None, True), (0, False)]
 
 

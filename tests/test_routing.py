@@ -49,6 +49,13 @@ def test_a_rows_dataset_picks_its_verifier(score):
     assert score(rows[:2], "--reward", "auto", "--reward", "math")[0] == [1, 0]
 
 
+def test_a_row_can_say_that_its_reply_was_cut_off(score):
+    marks = [{"truncated": True}, {"truncated": False}, {}, {"truncated": True, "limit": "turns"}]
+    rows = [{"dataset": "math", "answer": 18, "completion": "It is 18"} | mark for mark in marks]
+    assert score(rows)[0] == score(rows, as_csv=True)[0] == [0, 1, 1, 1]
+    assert "line 1: `truncated` must be" in score([rows[0] | {"truncated": "?"}], status=1)[1]
+
+
 def test_wrong_answers_timeouts_and_failures_are_counted_apart(score):
     rows = [{"tests": TESTS, "completion": text} for text in (ADD, "1 / 0", "", "while 1: pass")]
     rows.append({"tests": ["import absent_module\nassert add(1, 2)"], "completion": ADD})

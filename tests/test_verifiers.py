@@ -41,6 +41,12 @@ def test_a_long_reply_of_junk_is_simply_wrong(junk):
         assert reward(verifier, text, answer) == 0
 
 
+@pytest.mark.parametrize("verifier", [Exact(), F1()])
+def test_a_text_that_was_cut_off_is_no_answer(verifier):
+    replies = [Reply("Paris", cut_off=cut_off) for cut_off in (False, True)]
+    assert [verifier.judge(reply, {"answer": "Paris"}).reward for reply in replies] == [1, 0]
+
+
 def test_exact():
     replies = [" Paris\n", "<think>hm</think>Rome", "paris", "Paris.", "<think>Paris"]
     assert [reward(Exact(), text, ["Paris", "Rome"]) for text in replies] == [1, 1, 0, 0, 0]

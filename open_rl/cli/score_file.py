@@ -110,6 +110,11 @@ def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
     if not (isinstance(ids, list) and all(isinstance(i, int) and 0 <= i < 2**31 for i in ids)):
         raise DataError("completion_ids must be a list of token ids")
     episode = Episode(np.zeros(1), np.array(ids), np.zeros(len(ids)))
+    truncated = str(columns.get("truncated") or False).strip().lower()
+    if truncated not in ("true", "false", "1", "0"):
+        raise DataError(f"`truncated` must be true or false, not {truncated[:40]!r}")
+    # A saved rollout that met a limit on turns or time did finish its last turn.
+    episode.cut_off = truncated in ("true", "1") and columns.get("limit") not in ("turns", "time")
     if isinstance(completion, str):
         episode.completion = completion
     elif turns := [message for message in completion if message["role"] == "assistant"]:

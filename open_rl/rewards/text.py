@@ -12,10 +12,10 @@ from open_rl.rewards.verifier import Reply, Row, Verifier
 
 
 class Exact(Verifier):
-    """1 if the reply is an accepted answer, apart from white space at its ends."""
+    """1 if the reply is an accepted answer, apart from white space, and was not cut off."""
 
     def judge(self, reply: Reply, row: Row) -> Score:
-        return Score(float(reply.answer.strip() in reference_answers(row)))
+        return Score(float(not reply.cut_off and reply.answer.strip() in reference_answers(row)))
 
 
 class F1(Verifier):
@@ -27,7 +27,8 @@ class F1(Verifier):
         return super().problem(row) or "the answer has no words to compare"
 
     def judge(self, reply: Reply, row: Row) -> Score:
-        tokens = _tokens(reply.answer)
+        # The whole reply is the answer, so one that was cut off has not given it yet.
+        tokens = _tokens("" if reply.cut_off else reply.answer)
         return Score(max(_f1(tokens, _tokens(answer)) for answer in accepted_answers(row)))
 
 

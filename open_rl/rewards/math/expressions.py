@@ -1,87 +1,124 @@
-"""Compares anything but plain numbers, by math-verify."""
+"""Parses two answers, takes them apart, and compares the parts by their values at a few points."""
 
+import random
 import re
+from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
-from open_rl.errors import RewardError
-from open_rl.rewards.math.final_answer import alternatives
-from open_rl.rewards.math.numbers import read_number, same_number, without_units
-from open_rl.rewards.math.spelling import squashed, unwrapped
+import sympy
+from latex2sympy2_extended import latex2sympy2 as parser
+from sympy import And, Eq, FiniteSet, Interval, Or, Rel, Tuple, Union, true
+from sympy.core.function import AppliedUndef
 
-# An answer this much longer than the reference is wrong, so junk cannot time out and abstain.
-MOST_EXTRA_CHARACTERS = 150
-
-
-def same_value(text: str, other: str) -> bool:
-    first, second = read_number(text), read_number(other)
-    return same_number(first, second) if first and second else same_expression(text, other)
-
-
-def rounds_to(reference: str, text: str) -> bool:
-    rounded, exact = read_number(text), read_number(reference)
-    if not rounded:
-        return False
-    places = re.search(r"\.(\d+)", text)
-    step = Fraction(1, 10 ** len(places[1] if places else ""))
-    if exact:
-        return abs(exact.value - rounded.value) < step
-    parsed = _parse(reference)
-    return _is_real(parsed) and bool(abs(parsed - rounded.value).evalf() < step)
-
-
-def same_expression(answer: str, reference: str) -> bool:
-    from math_verify import verify
-
-    if not re.search(r"[=<>]|\\[lgn]eq?\b", reference) and len(values := alternatives(answer)) == 1:
-        answer = values[0]
-    if len(answer) > 2 * len(reference) + MOST_EXTRA_CHARACTERS:
-        return False
-    exact, approx, rounded = answer.partition("\\approx")
-    if approx and rounds_to(reference, rounded.strip()):
-        answer = exact
-    if squashed(answer) == squashed(reference):
-        return True
-    if len(set(re.findall(r"\d_\{?(\d+)", f"{answer} {reference}"))) > 1:
-        return False  # math-verify drops the base of a number, as in 52_8.
-    wanted, given = _parse(reference), _parse(answer)
-    if wanted is None:
-        raise RewardError(f"the reference answer {reference[:80]!r} cannot be read as mathematics")
-    if given is None or not verify(wanted, given, timeout_seconds=None):
-        return False
-    # It rounds to six places, which makes all small numbers equal.
-    if "%" not in answer + reference and _is_real(wanted) and _is_real(given):
-        a, b = wanted.evalf(30), given.evalf(30)
-        return bool(abs(a - b) <= abs(a) / 10**4)
-    return True
-
-
-def _is_real(parsed: Any) -> bool:
-    return bool(getattr(parsed, "is_number", False) and parsed.is_real)
+# At each point, every variable takes a value of its own from one of these ranges.
+_RANGES = [(0.1, 0.9), (1, 4), (-9, -1), (-3, 3), (20, 90), (200, 900)]
+_CHEAP = (sympy.floor, sympy.ceiling, sympy.Abs)
+# The parser refuses or misreads what these patterns match.
+_REPAIRS: dict[str, Any] = {
+    r"^\\\{ ?[a-z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\\mid|\||:)(.*)\\\}$": r"\1",
+    r"°|,? (?:for (?:all|any|every)|\\forall|where)(?!.*(?:[\d<>=]|\\[lgn]e|not|except)).*": "",
+    r"^(-?[\d.]+)[eE]([-+]?\d+)$": r"\1 \\cdot 10^{\2}",
+    r"^(?!.*(?:[,;]| or | and ))([^=]*)=.*=|^([a-z])\([a-z]\) ?=": r"\1\2=",
+    r"\\mathbb\{R\}": r"(-\\infty, \\infty)",
+    r"(?<![\\a-z])(pi)\b": r"\\\1 ",
+    r"_\{? ?\\?m(ax|in)\b(?: ?\})?": r"_{\1}",
+    r"(?<![\d_^.])(\d+) ?(\\frac\{\d+\}\{\d+\})": r"(\1+\2)",
+    r"(?<![A-Z])C(?=_|$)": "c",
+    r"'+": lambda primes: f"_{{{len(primes[0])}p}}",
+    r"%": r" \\cdot 0.01",
+}
 
 
 @lru_cache(maxsize=4096)
-def _parse(latex: str) -> Any:
-    from latex2sympy2_extended import NormalizationConfig
-    from math_verify import LatexExtractionConfig, parse
+def parse(latex: str) -> Any:
+    """The sympy object that `latex` stands for, or None if it cannot be read."""
+    for pattern, repair in _REPAIRS.items():
+        latex = re.sub(pattern, repair, latex)
+    spelling = parser.NormalizationConfig(malformed_operators=True, nits=True)
+    reading = parser.ConversionConfig(interpret_as_mixed_fractions=False, lowercase_symbols=False)
+    with suppress(Exception):  # The parser raises this very class for a syntax error.
+        return parser.latex2sympy(latex, normalization_config=spelling, conversion_config=reading)
 
-    # Its own removal of units also removes variables, as in 2t and 3ab.
-    spelling = NormalizationConfig(units=False, malformed_operators=True, nits=True)
-    number = read_number(latex)
-    if number and not (number.rounded or re.search(r"\d ?[a-z]$", latex)):
-        top, bottom = number.value.as_integer_ratio()
-        latex = (f"\\frac{{{top}}}{{{bottom}}}" if bottom > 1 else str(top)) + "%" * number.percent
-    elif not re.search(r"[\d ][a-z]{1,2}(?:\^\S+)?$", latex) or re.search(r" [ck]m\b", latex):
-        latex = without_units(latex)
-    latex = re.sub(r"(?<![\\a-z])pi\b", r"\\pi ", unwrapped(latex)).replace("%", "\\%")
-    # It tells the i of 4i from the i of 4 i.
-    latex = re.sub(r"(?<=\d)i\b", " i", latex)
-    parsed = parse(
-        f"\\boxed{{{latex}}}",
-        [LatexExtractionConfig(boxed_match_priority=0, normalization_config=spelling)],
-        fallback_mode="no_fallback",
-        extraction_mode="first_match",
-        parsing_timeout=None,
+
+def equal(given: Any, wanted: Any, tolerance: Fraction) -> bool:
+    """Nothing is simplified or solved, since that can hang, and calls 0 = 1 and 2 = 5 equal."""
+    # Sympy raises these for what has no value, such as the sum of a set and a number.
+    with suppress(TypeError, ValueError, AttributeError, ArithmeticError, NotImplementedError):
+        if isinstance(given, Eq) and not isinstance(wanted, Eq):
+            given = given.rhs
+        elif isinstance(wanted, Eq) and not isinstance(given, Eq):
+            wanted = wanted.rhs if parser.is_expr_of_only_symbols(wanted.lhs) else wanted
+        sides = given, wanted = _as_interval(given, wanted), _as_interval(wanted, given)
+        if str(given) == str(wanted):  # Printing puts terms and factors in one order.
+            return given is not None
+        if all(isinstance(side, Rel) for side in sides):
+            return _equal_relations(given, wanted, tolerance)
+        ours, theirs = (s.args if isinstance(s, FiniteSet | Union | And) else [s] for s in sides)
+        if any(isinstance(side, Tuple | Interval) for side in sides):
+            # The parser reads the pair (1, 2) as an open interval, and a bare list as a set.
+            ours, theirs = (getattr(s, "_unsorted_args", s.args) for s in sides)
+            same = (equal(a, b, tolerance) for a, b in zip_longest(ours, theirs, fillvalue=true))
+            return all(isinstance(s, Tuple | Interval | FiniteSet) for s in sides) and all(same)
+        if [*ours, *theirs] != [given, wanted]:
+            table = [[equal(a, b, tolerance) for b in theirs] for a in ours]
+            return all(map(any, table)) and all(map(any, zip(*table, strict=True)))
+        return {_close(a, b, tolerance) for a, b in _values(given, wanted)} == {True}
+    return False
+
+
+def _as_interval(node: Any, other: Any) -> Any:
+    """Only a solved inequality stands for an interval, so that the question does not pass."""
+    links = node.atoms(Rel) if isinstance(other, Interval | Union) else ()
+    solved = {r.rel_op != "==" and (r.lhs.is_Symbol or r.rhs.is_Symbol) for r in links} == {True}
+    return (Or(*node.args) if isinstance(node, FiniteSet) else node).as_set() if solved else node
+
+
+def _equal_relations(given: Any, wanted: Any, tolerance: Fraction) -> bool:
+    """They have the same sides, or one is a multiple of the other, as 2x = 2y is of x = y."""
+    given, wanted = (r.reversed if ">" in r.rel_op else r for r in (given, wanted))
+    if given.rel_op != wanted.rel_op or str(given.lhs) == str(wanted.lhs):
+        return given.rel_op == wanted.rel_op and equal(given.rhs, wanted.rhs, tolerance)
+    signed, differences = "<" in wanted.rel_op, [r.lhs - r.rhs for r in (given, wanted)]
+    values = _values(*(d if signed else d.as_numer_denom()[0] for d in differences))
+    # A constant difference, as in 0 = 1 or in an identity, says nothing about any variable.
+    if all(abs(b - values[0][1]) < 1e-30 for _, b in values):
+        return False
+    ratios = [(a / b).evalf(60) for a, b in values]
+    return all(r and _close(r, ratios[0], tolerance) and (not signed or r > 0) for r in ratios)
+
+
+def _close(a: Any, b: Any, tolerance: Fraction) -> bool:
+    """Values have 60 digits, unless they are rational and so exact, like 2^{2000} + 1."""
+    noise = 0 if (a - b).is_Rational else 1e-45 * (abs(b) if a and b else 1)
+    return a == b or bool(b.is_finite and abs(a - b) < max(noise, tolerance))
+
+
+def _values(first: Any, second: Any) -> list[tuple[Any, Any]]:
+    """Pair their values at each point where they have any, and matrices entry by entry."""
+    pairs: list[tuple[Any, Any]] = []
+    for bounds in _RANGES if first.free_symbols | second.free_symbols else _RANGES[:1]:
+        with suppress(OverflowError):
+            a, b = _evaluate(first, bounds), _evaluate(second, bounds)
+            pairs += zip(a, b, strict=True) if a.is_Matrix and a.shape == b.shape else [(a, b)]
+    return pairs
+
+
+def _evaluate(node: Any, bounds: tuple[float, float]) -> Any:
+    if isinstance(node, sympy.MatrixBase):
+        return node.applyfunc(lambda entry: _evaluate(entry, bounds))
+    if node.is_Symbol:
+        value = random.Random(re.sub("[{} ]", "", f"{node}{bounds}")).uniform(*bounds)
+        return sympy.I if node.name == "i" else sympy.Float(value, 60)
+    args = [_evaluate(arg, bounds) for arg in node.args]
+    if isinstance(node, AppliedUndef):  # The parser also reads the product a(b + c) as a call.
+        inside = sum(i * arg for i, arg in enumerate(args, 1)) ** (3 if node.name in "fgh" else 1)
+        return _evaluate(sympy.Symbol(node.name), bounds) * inside
+    if (node.is_Pow or node.is_Function) and node.func not in _CHEAP and abs(args[-1]) > 10**5:
+        raise OverflowError  # A tower of powers is refused before it is computed.
+    value = (
+        node.func(*args).doit() if args else sympy.Rational(str(node)) if node.is_Float else node
     )
-    return parsed[0] if parsed else None
+    return value if value.is_Matrix or value.is_Rational else value.evalf(60)

@@ -1,9 +1,10 @@
-"""Finds what a reply gives as its answer, and any alternatives that it offers."""
+"""Finds the answer that a reply ends with, and any others that it offers alongside."""
 
 import re
 from dataclasses import dataclass
 
-from open_rl.rewards.math.spelling import BRACES, DOUBT, HEDGE, SCALE, TEXT, balanced, box_content
+from open_rl.rewards.math.numbers import CHANGES_VALUE, DOUBT, SCALE, measures
+from open_rl.rewards.math.spelling import BRACES, TEXT, balanced, unwrapped
 
 _DELIMITED = re.compile(
     r"\$\$([^$]++)\$\$|\\\[((?:[^\\]|\\[^\[\]])*+)\\\]|\\\(((?:[^\\]|\\[^()])*+)\\\)"
@@ -12,44 +13,44 @@ _DELIMITED = re.compile(
 )
 _BRACKETS = balanced(r"[(\[]", r"\\[a-zA-Z]++|(?![a-zA-Z]{2})[^()\[\]\n]", r"[)\]]", depth=3)
 _OPERAND = (
-    r"(?:\d{1,3}+(?: \d{3}(?!\d))++|\d++(?: \d++/\d++|[eE][-+]?\d++)?|[.,:]\d++|[!_]"
+    r"(?:\d{1,3}+(?: \d{3}(?!\d))++|\d++(?: \d++/\d++|[eE][-+]?\d++)?|[.,:]\d++|[!_°]"
     rf"| ?%| (?:{SCALE})\b|⟦[^⟧]*+⟧| ?\\(?!boxed|text)[a-zA-Z]++(?: (?=[\d\\]))?"
     rf"|(?<!boxed)(?<!text){BRACES}|{_BRACKETS}|(?:pi|[a-zA-Z])(?![a-zA-Z']))"
 )
-_OPERATOR = r"(?: ?(?:[-+*/^=<>]|\\(?:times|cdot|div|approx|pm|[lgn]eq?)\b)| x(?= \d))"
+_OPERATOR = r"(?: ?(?:[-+*/^=<>]|\\(?:times|cdot|div|approx|pm|[lgn]e)\b)| x(?= \d))"
 _TOKEN = re.compile(
     rf"\\boxed ?(?P<box>{BRACES})"
-    # A word, with the power that a unit may have.
+    # Words are passed over, with the power of a unit or the number of a label such as "Case 2:".
     r"|(?:\\text ?\{[a-zA-Z /]*+\}|\\text|(?!pi\b)[a-zA-Z]{2,}+|(?<=\d )m(?:/s)?(?=\^))"
-    r"(?:\^?\d++(?![\d.,]\d)|\^\{\d\}|-(?=\w))?"
-    # A dash that begins a line and is followed by a space is a bullet.
-    rf"|(?P<run>(?:-|(?<=\w )- |[=<>] ?-?|(?<=[a-z] )[+*/] )?(?![ ,:!_%]|(?<=\w)\.){_OPERAND}"
+    r"(?:\^?\d++(?![\d.,]\d)|\^\{\d\}|-(?=\w)| \d(?=: \\boxed))?|(?m:^)\d[.)](?= \\boxed)"
+    # A dash that begins a line and is followed by a space is a bullet, not a sign.
+    rf"|(?P<run>(?:-|(?<=\w )- |[=<>] ?-?|(?<=[a-z] )[+*/] )?(?![ ,:!_%°]|(?<=\w)\.){_OPERAND}"
     rf"(?:(?:{_OPERATOR}{{1,2}} ?)?{_OPERAND})*+)",
     re.DOTALL,
 )
-_STATES = re.compile(
-    r"(?<!if the )(?<!whether the )(?<!suppose the )"
-    r"(?:(?P<firm>answer (?:is|would be|must be|should be):?|final answer:?)|answer ?[:=])"
-    r"\s*(?:(?:about|approximately|exactly|either|therefore|just|simply) )?\Z",
-    re.IGNORECASE,
+_ASIDE = re.compile(rf"(?i)(\d[^\d.\n()]{{0,30}}) \((?!{DOUBT})[^()]{{0,200}}\)[.\s]*+\Z")
+_BOUND = r"(?:at (?:least|most)|(?:no )?(?:more|less|greater|fewer) than|up to|over|under)"
+_STATEMENT = re.compile(
+    r"(?i)(?:(?P<firm>answer (?:is|(?:must|should|would) be):?|final answer:?)|answer ?[:=]|####)"
+    rf"\s*+(?:(?:about|approximately|exactly|either|therefore|just|simply|actually|{_BOUND}) )?\Z"
 )
-_DENIES = re.compile(r"(?:\bnot|n't|\bnever|\b(?:more|less) than)(?: be| equal(?: to)?)? \Z", re.I)
-_HEDGES = re.compile(rf"(?:\W*+(?!so\b)\w++){{0,3}}?\W*+{HEDGE}", re.IGNORECASE)
-_CONTINUES = re.compile(r"[-+*/=]|\\(?:times|cdot|div)")
-# A noun and its verb, as in "2 friends pay 18" but not "18 dollars for 9 eggs".
-_SUBJECT = re.compile(
-    r" [a-z]+s (?!(?:[a-z]{2}|for|from|per|with|and|after|over|since|because|when|each|every"
-    r"|across|during|using|within|given|among|into|before|until) )[a-z]+ "
+_SUPPOSITION = re.compile(r"(?i)\b(?:if|whether|suppose) the answer|, the answer would be")
+_DENIAL = re.compile(r"(?i)(?:\bnot|n't|\bnever|\b(?:more|less) than)(?: be| equal(?: to)?)? \Z")
+_CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no[,:]|oops|sorry|slip|mistake|wrong|correction)")
+# These words lead up to an alternative, as "or maybe it is" does.
+_LEAD = (
+    rf"(?i:\b(?:{DOUBT}|actually|another)\b(?:\W++(?:{DOUBT}|it|is|s|the|answer|else|even|rather"
+    r"|also|just|possibility|possible|option)\b)*+\W*+)"
 )
-_LISTS = re.compile(r" ?(?:[,;|/&]|,? and|vs\.?)? ?")
-_TRAILING_ASIDE = re.compile(
-    rf"(\d[^\d.\n()]{{0,30}}) \((?!{DOUBT})[^()]{{0,200}}\)[.\s]*+\Z", re.IGNORECASE
-)
+_HEDGE = re.compile(rf"(?:\W*+(?!so\b)\w++){{0,3}}?\W*+{_LEAD}")
+# A noun and its verb follow the number in "2 friends pay 18", but not in "18 dollars for 9 eggs".
+_SUBJECT = r" [a-z]+s (?!(?:\w\w|for|from|per|with\w*|and|after|over|since|because|when|each|every"
+_SUBJECT += r"|across|during|using|given|among|into|before|until) )[a-z]+ "
 
 
 @dataclass(slots=True)
 class _Mention:
-    """A number, formula or box, and the prose that parts it from its neighbours."""
+    """A number, formula or box, with the nearest 80 characters of prose on either side."""
 
     text: str
     boxed: bool
@@ -57,67 +58,79 @@ class _Mention:
     after: str = ""
 
 
-def final_answers(text: str, numeric: bool) -> list[str]:
-    """What the reply gives as its answer, along with any alternatives that it offers."""
-    mentions = _mentions(text, numeric)
-    boxed = [i for i, mention in enumerate(mentions) if mention.boxed]
-    later = range(boxed[-1] + 1 if boxed else 0, len(mentions))
-    chosen = boxed + [i for i in later if _is_stated(mentions, i)]
-    last = [i for i in later if not _DENIES.search(mentions[i].before[-30:])][-1:]
-    if not chosen or (last and mentions[last[0]].before.rstrip(" ").endswith("####")):
-        closing = not chosen or not mentions[-1].after.strip()
-        chosen += last if closing else []
-    linked = set(chosen)
-    for i in range(1, len(mentions)):
-        if i - 1 in linked and _are_alternatives(mentions[i - 1], mentions[i]):
-            linked.add(i)
-    for i in reversed(range(1, len(mentions))):
-        if i in linked and _are_alternatives(mentions[i - 1], mentions[i]):
-            linked.add(i - 1)
-    return list(dict.fromkeys(mentions[i].text for i in sorted(linked)))
+def final_answers(text: str, numeric: bool, cut_off: bool = False) -> list[str]:
+    """The last marked answer, or else the last mention, with its alternatives and their units."""
+    found = _mentions(text, numeric)
+    marked = [i for i, mention in enumerate(found) if mention.boxed][-1:]
+    for i in range(marked[0] + 1 if marked else 0, len(found)):
+        if _is_stated(*found[i : i + 2], cut_off=cut_off):
+            # A statement in prose replaces an earlier answer only if it admits to a mistake.
+            if marked and any(_CORRECTION.search(m.before) for m in found[marked[-1] + 1 : i + 1]):
+                marked.clear()
+            marked.append(i)
+    unmarked = [i for i, m in enumerate(found) if not (cut_off or _DENIAL.search(m.before))]
+    offered = set(marked or unmarked[-1:])
+    for i in range(1, len(found)):
+        if i - 1 in offered and _are_alternatives(found[i - 1], found[i], i in marked):
+            offered.add(i)
+    for i in reversed(range(1, len(found))):
+        if i in offered and _are_alternatives(found[i - 1], found[i], i in marked):
+            offered.add(i - 1)
+    answers = [found[i] for i in sorted(offered)]
+    if any(_is_left_open(m, cut_off and m is found[-1]) for m in answers):
+        return []
+    # A unit that follows in the prose is spelled as it would be inside a box.
+    return [*{m.text + "".join(rf" \text{{{u}}}" for u in measures(m.after)): 0 for m in answers}]
+
+
+def final_words(text: str, cut_off: bool) -> list[str]:
+    """The same for an answer in words: the last box, or the end of the deciding sentence."""
+    sentences = re.findall(r"(?:[^.\n]|\.(?=\S))+[.\n]" + "?" * (not cut_off), text)
+    stated = [sentence for sentence in sentences if re.search(r"(?i)answer(?: is|:) .", sentence)]
+    last = [s for s in sentences if "\\boxed" in s] or stated or sentences * (not cut_off)
+    sentence = re.sub(r"\\[()\[\]]|\$", "", "".join([s for s in last if s.strip()][-1:]))[-300:]
+    if re.search(rf"(?!actually){_LEAD}boxed|(?i:\b(?:{DOUBT})\b)(?!.*\\boxed)", sentence):
+        return []
+    ending = re.split(r"\b(?:is|are|was|were|be)\b:?|:|####", sentence)[-1:]
+    return final_answers(text, True, cut_off) if boxes(text) else ending
+
+
+def boxes(text: str) -> list[str]:
+    return [*{m.text: 0 for m in _mentions(text, True) if m.boxed}] if "\\boxed" in text else []
+
+
+def values(answer: str) -> list[str]:
+    """The last side of each alternative, such as 3 and 4 in "x = 3 or x = 4", less any caption."""
+    parts = re.split(r"(?:\\text\{ ?)?(?:\bor\b|(?:[,;]|\band\b)(?=[ }]*\S{1,3} ?=)) ?\}?", answer)
+    sides = [
+        p.rpartition("=")[2].strip()
+        for p in parts
+        if "or" in answer or not _is_working(p) or p is parts[-1]
+    ]
+    caption = r"^(?:\\text\{)?(?:[^\W\d_]{2,}+[:.]?[ }]++)++(?=-?\d|\\frac)"
+    return [re.sub(caption, lambda c: c[0] * bool(CHANGES_VALUE.search(c[0])), s) for s in sides]
 
 
 def _mentions(text: str, numeric: bool) -> list[_Mention]:
+    """If `numeric`, only boxes and what has a digit count."""
+
     def bracket(formula: re.Match[str]) -> str:
         content = formula[formula.lastindex or 0].strip().rstrip(".")
         return content if "\\boxed" in content else f"⟦{content}⟧"
 
     text = _DELIMITED.sub(bracket, text).replace("$", "")
-    if numeric and "\\boxed" not in text:
-        text = _TRAILING_ASIDE.sub(r"\1", text)
-    mentions: list[_Mention] = []
-    end = 0
+    text = _ASIDE.sub(r"\1", text) if numeric and "\\boxed" not in text else text
+    found, end = [_Mention("", False, "")], 0
     for token in _TOKEN.finditer(text):
-        if token["box"]:
-            content = box_content(token["box"])
-        elif token["run"] and re.search(r"\d" if numeric else r"[\d\\^+=]|⟦[^⟧]{2}", token["run"]):
+        content = (token["box"] or "")[1:-1].replace("\\boxed", "").strip().removesuffix(".")
+        if token["run"] and re.search(r"\d" if numeric else r"[\d\\^+=]|⟦[^⟧]{2}", token["run"]):
             content = token["run"].removesuffix("!") if numeric else token["run"]
-        else:
-            continue
-        if content := re.sub("[⟦⟧]", "", content).strip():
-            before = TEXT.sub(r"\1", text[end : token.start()])
-            if mentions:
-                mentions[-1].after = before
-            mentions.append(_Mention(content, bool(token["box"]), before))
-            end = token.end()
-    if mentions:
-        mentions[-1].after = text[end:]
-    return mentions
-
-
-def _is_stated(mentions: list[_Mention], i: int) -> bool:
-    mention = mentions[i]
-    states = _STATES.search(mention.before[-60:])
-    if not states or (mention.before.endswith("\n") and re.match(r"[.)] \w", mention.after)):
-        return False  # The second is the number of a step.
-    following = mentions[i + 1].text if i + 1 < len(mentions) else ""
-    if _CONTINUES.match(following) and re.fullmatch("[a-z /]{0,30}", mention.after):
-        return False  # As in "the answer is 15 gallons * 8 = 120".
-    if following and "answer:" in states[0].lower() and _SUBJECT.fullmatch(mention.after):
-        return False
-    # A mere "Answer:" also heads whole solutions.
-    alone = i == len(mentions) - 1 or re.match(r"[^.\n]{0,20}[.\n]", mention.after)
-    return bool(states["firm"] or (alone and not _is_working(mention.text)))
+        if content and (content := re.sub("[⟦⟧]", "", content).strip()):
+            gap, end = TEXT.sub(r"\1", text[end : token.start()]), token.end()
+            found[-1].after = gap[:80]
+            found.append(_Mention(content, bool(token["box"]), gap[-80:]))
+    found[-1].after = TEXT.sub(r"\1", text[end:])[:80]
+    return found[1:]
 
 
 def _is_working(text: str) -> bool:
@@ -125,31 +138,58 @@ def _is_working(text: str) -> bool:
     return "=" in text and not re.fullmatch(r" ?[a-zA-Z](?:_\S+)? ?=[^=]*", text)
 
 
-def _are_alternatives(first: _Mention, second: _Mention) -> bool:
-    gap = second.before
-    if len(gap) > 80 or _DENIES.search(first.before[-30:]):
+def _is_stated(mention: _Mention, following: _Mention | None = None, *, cut_off: bool) -> bool:
+    statement, after = _STATEMENT.search(mention.before), mention.after
+    if not statement or _SUPPOSITION.search(mention.before):
         return False
-    if _HEDGES.fullmatch(gap):
-        return not (_is_working(first.text) and re.search(r"(?<![\\a-z])[a-z]\b", first.text))
+    if mention.before.endswith(("\n", "# ")) and re.match(r"[.)]\s\w", after):
+        return False  # It is the number of a step.
+    if not following:
+        return not cut_off or bool(re.search(r"[.,;!] |\n|^ (?:because|since) ", after))
+    if re.match(r"[-+*/=]|\\(?:times|cdot)", following.text) and re.fullmatch("[a-z /]*", after):
+        return False  # It begins a calculation, as in "the answer is 15 gallons * 8 = 120".
+    if statement["firm"]:
+        return not ("answer:" in statement[0].lower() and re.fullmatch(_SUBJECT, after))
+    # A mere "Answer:" also heads whole solutions, so what it states must stand alone.
+    return bool(re.match(r"[^.\n]{0,20}[.\n]", after)) and not _is_working(mention.text)
+
+
+def _are_alternatives(first: _Mention, second: _Mention, second_is_marked: bool) -> bool:
+    gap = second.before
+    corrects = second_is_marked and _CORRECTION.search(gap)
+    if len(gap) == 80 or _DENIAL.search(first.before) or (corrects and " or " not in gap.lower()):
+        return False
+    if _HEDGE.fullmatch(gap) or (first.boxed and second.boxed and re.search(rf"{_LEAD}\Z", gap)):
+        # "1.5 hours, or 90 minutes" says one thing twice, and so does "2x = 6, or x = 3".
+        ours, theirs = (
+            re.findall(r"[\d}] ?([a-z]{2,}?)s?\b|$", unwrapped(m.text + m.after))[0]
+            for m in (first, second)
+        )
+        restated = ours != theirs and (
+            measures(ours + " " + theirs) or (ours and theirs and "or" not in ours)
+        )
+        solved = _is_working(first.text) and re.search(r"(?<![\\a-z])[a-z]\b", first.text)
+        return not (restated or solved)
+    if first.boxed and second.boxed:  # The words between the members of a list are repeated.
+        around = re.findall(r"\w+", f"{first.before} {second.after} and also vs".lower())
+        return set(re.findall(r"[a-z]{2,}", gap.lower())) <= set(around) - {"so", "then", "step"}
     if first.boxed or second.boxed or _is_working(first.text) or _is_working(second.text):
         return False
-    if _LISTS.fullmatch(gap) or (gap == " to " and first.before.endswith("is ")):
-        # In "after day 3, 42 remain" the comma ends a clause.
-        in_prose = re.search(r"[a-z] \Z", first.before[-2:]) and re.match(" [a-z]", second.after)
-        return not ("," in gap and in_prose)
+    if "," in gap and re.search(r"[a-z] \Z", first.before) and re.match(" [a-z]", second.after):
+        return False  # In "after day 3, 42 remain" the comma ends a clause.
     # A list may also have a line or a sentence for each candidate.
-    stands_alone = re.search(r"(?:\A|[\n.:])[-*#• ]*+\Z", first.before[-20:])
-    return bool(stands_alone and re.fullmatch(r"[-*#•.,?\s]*", gap) and "=" not in first.text)
+    lines = re.search(r"(?:\A|[\n.:])[-*#• ]*+\Z", first.before) and "=" not in first.text
+    marks = r"[-*#•.,?\s]*" if lines else " to " if first.before.endswith("is ") else ""
+    return bool(re.fullmatch(rf" ?(?:[,;|/&]|,? and|vs\.?)? ?|{marks}", gap))
 
 
-def alternatives(answer: str) -> list[str]:
-    """The last side of each alternative in an answer, such as 3 and 4 in "x = 3 or x = 4"."""
-    parts, depth, start = [], 0, 0
-    answer = re.sub(r"\\text ?\{ ?(or|and) ?\}", r" \1 ", answer)
-    for mark in re.finditer(r"[(\[{}\])]|,(?!\d{3}(?!\d))|;|\b(?:or|and)\b", answer):
-        depth += (mark[0] in "([{") - (mark[0] in "}])")
-        if depth == 0 and mark[0] not in "}])":
-            part, start = answer[start : mark.start()], mark.end()
-            if part.strip() and (mark[0] == "or" or not _is_working(part)):
-                parts.append(part)
-    return [part.rpartition("=")[2].strip() for part in [*parts, answer[start:]]]
+def _is_left_open(mention: _Mention, ends_cut_reply: bool) -> bool:
+    """Whether it is a mere bound, or the reply was cut off on its way to an alternative."""
+    lead = "answer.{1,9}" if mention.boxed else r"(?:answer.{1,9}|\bis |(?=at ))"
+    return bool(
+        re.search(
+            rf"(?is)\A(?!.*(?:need|requir|must (?!be))).*{lead}(?:not|{_BOUND}) \Z", mention.before
+        )
+        or re.match(r" (?:\w+ )?\(?or (?:more|less|fewer|higher|lower)\b(?! \w)", mention.after)
+        or (ends_cut_reply and _HEDGE.fullmatch(mention.after))
+    )

@@ -1,93 +1,89 @@
-"""Reads plain numbers as fractions, which needs no sympy."""
+"""Reads plain numbers as exact fractions, which needs no sympy, and reads their units."""
 
 import re
-from dataclasses import dataclass
 from fractions import Fraction
+from itertools import takewhile
 
-from open_rl.rewards.math.spelling import DOUBT, SCALE, SCALES, unwrapped
+from open_rl.rewards.math.spelling import unwrapped
 
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+SCALE = "|".join(_SCALES)
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(
-    r"(?:(?P<minus>-) ?|\+)?(?:"
-    r"(?:(?P<whole>\d+)(?: |(?=\\)))?"
-    rf"(?:\\frac ?\{{ ?(?P<top>-?(?:{_DECIMAL})) ?\}} ?\{{ ?(?P<bottom>-?(?:{_DECIMAL})) ?\}}"
+    r"(?:(?P<minus>-) ?|\+)?(?:(?:(?P<whole>\d+)(?: |(?=\\)))?"
+    rf"(?:\\frac\{{ ?(?P<top>-?(?:{_DECIMAL})) ?\}}\{{ ?(?P<bottom>-?(?:{_DECIMAL})) ?\}}"
     rf"|(?P<over>{_DECIMAL}) ?/ ?(?P<under>-?(?:{_DECIMAL})))"
     rf"|(?P<decimal>{_DECIMAL})(?:[eE](?P<exponent>[-+]?\d{{1,3}})"
     r"| ?(?:\\times|\\cdot|[x*]) ?10\^[{(]?(?P<power>[-+]?\d{1,3})[})]?)?"
-    rf")(?: (?P<scale>{SCALE})s?)? ?(?P<percent>%)?"
+    rf")(?: (?P<scale>{SCALE})s?)? ?%?"
 )
-# Words that change the value before them, or leave it open.
-NOT_A_UNIT = (
-    rf"(?!(?:{DOUBT}|{SCALE}|not|no|to|than|least|most|plus|minus|times \w+|over|squared"
-    r"|cubed|factorial|half|halves|thirds?|fourths?|fifths?|tenths?|pi|sqrt|sin|cos|tan|log|ln)s?\b)"
+# Commas part measures that cannot stand for each other, and spaces part the names of one.
+_MEASURES = (
+    "s sec second,ms millisecond,min minute,h hr hour,day,wk week,month,yr year,nm nanometer,"
+    "mm millimeter,cm centimeter,m meter,km kilometer,in inch inche,ft foot feet,yd yard,mi mile,"
+    "mg milligram,g gram,kg kilogram,lb pound,oz ounce,ton tonne,mL ml milliliter,L l liter,"
+    "gal gallon,cup,dollar,cent,euro,° deg degree,rad radian,C celsius coulomb,F fahrenheit,"
+    "K kelvin,N newton,kN,J joule,kJ,eV,W watt,kW,V volt,A amp ampere,mA,Pa pascal,Hz hertz,"
+    "am AM,pm PM"
 )
-_NUMERAL = (
-    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen"
-    "|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|infinity|itself"
-)
-# Some of them are harmless where no second number follows, as in "days to finish".
-_IN_PHRASE = (
-    rf"(?:(?<=[a-z] )(?:to|than)|times) (?!(?:{_NUMERAL})\b)(?=a |[A-Za-z]{{2}})|[a-z]++[ -]grade"
-)
-_SHORT_UNIT = r"(?:[ckm]?m|[km]?g|m?[lL]|ft|in|mi|yd|lbs?|oz|[ap]\.?m|hrs?|sq|st|nd|rd|th|[sh])"
-_POWER = r"(?: ?\^\{?[23]\}?)?"
+_MEASURE = {name: names.split()[0] for names in _MEASURES.split(",") for name in names.split()}
+_SYMBOL = "|".join([name for name in _MEASURE if len(name) < 3] + [r"[ap]\.m|sq|st|nd|rd|th"])
+# A unit is a run of words and symbols. A capital that touches a number is a variable, as in 2N.
 _UNIT = re.compile(
-    rf"(?<=[\d}}%)a-z.])(?!(?<=times) (?:{_NUMERAL})\b)"
-    rf"(?:(?<!\\)(?:[ /]{NOT_A_UNIT}[^\W\d_]{{3,}}|(?<=[a-z]{{2}}) (?:a|an|of))"
-    rf"|(?:[ /]|(?<=\d)){_SHORT_UNIT}(?: (?:squared|cubed))?|(?<=s) (?:squared|cubed)"
-    rf"| ?\\text ?\{{(?:[ ./()-]|{_IN_PHRASE}|{NOT_A_UNIT}[^\W\d_]++)*+\}}"
-    rf"|[\u4e00-\u9fff]{{1,3}}){_POWER}\.?\Z"
+    r"(?:(?: ?\\text ?\{(?:[^\W\d_]|[ ./()'°-]|\^\d)*+\}|[\u4e00-\u9fff]{1,3}+| ?°[CF]?"
+    rf"|[ /](?!{SCALE})[^\W\d_]{{3,}}+|(?<=[a-z]{{2}}) (?:a|an|of)\b|(?<=\d) ?\\Omega"
+    rf"|(?:[ /]|(?<=[a-zA-Z}}]) ?\\cdot |(?<=\d)(?![A-KM-Z]\b))(?:{_SYMBOL})s??\b)"
+    r"(?: ?\^(?:-?\d|\{-?\d\}))?+\.?)++\Z"
 )
-CAPTION = re.compile(rf"\A(?:{NOT_A_UNIT}[^\W\d_]{{2,}}[:.]? )+")
+DOUBT = r"or|maybe|perhaps|possibly|alternatively|(?:could|might|may) (?:also )?be"
+# These words change the value beside them or leave it open, so they are never part of a unit.
+CHANGES_VALUE = re.compile(
+    rf"\b(?:{DOUBT}|{SCALE}|not|no|least|most|plus|minus|over|factorial|half|halves|pi|sqrt|sin|cos"
+    r"|tan|log|ln|(?:third|fourth|fifth|tenth)(?!.grade)|^(?:squared|cubed|to)|than(?=\W*$)|up to"
+    r"|(?:to|than|times) (?:[b-z]|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven"
+    r"|twelve|[a-z]+teen|[a-z]{3,5}ty|infinity|itself))s?\b"
+)
 
 
-@dataclass(frozen=True, slots=True)
-class Number:
-    value: Fraction
-    percent: bool
-    # Whether it has the six places with which 0.333333 stands for 1/3.
-    rounded: bool
-    reducible: bool
-
-
-def without_units(text: str) -> str:
-    text = " ".join(text.split())
-    while unit := _UNIT.search(text):
-        text = text[: unit.start()].rstrip()
-    return text
-
-
-def read_number(text: str) -> Number | None:
-    if len(text) > 1000:
+def read_number(text: str) -> Fraction | None:
+    """Read a number that has no unit, ignoring a percent sign and brackets around it."""
+    if not (found := _NUMBER.fullmatch(re.sub(r"^\\?[({]([^,]*?)\\?[)}]$", r"\1", text))):
         return None
-    found = _NUMBER.fullmatch(text)
-    if not found:
-        bare = without_units(unwrapped(without_units(text)))
-        # Between brackets, a comma parts the members of a tuple or a set.
-        found = _NUMBER.fullmatch(re.sub(r"^(?:[({]|\\\{)([^,]*?)(?:\\\}|[)}])$", r"\1", bare))
-    if not found:
-        return None
-    top, bottom = (
-        Fraction(re.sub("[, ]", "", digits))
-        for digits in (
-            found["decimal"] or found["top"] or found["over"],
-            found["bottom"] or found["under"] or "1",
-        )
-    )
+    top = Fraction(re.sub("[, ]", "", found["decimal"] or found["top"] or found["over"]))
+    bottom = Fraction(re.sub("[, ]", "", found["bottom"] or found["under"] or "1"))
     if not bottom or (found["whole"] and not 0 < top < bottom):
         return None
-    value = top / bottom
-    reducible = not found["decimal"] and (bottom == 1 or value.denominator != abs(bottom))
-    value += int(found["whole"] or 0)
-    value *= Fraction(10) ** int(found["exponent"] or found["power"] or 0)
-    value *= SCALES.get(found["scale"], 1) * (-1 if found["minus"] else 1)
-    return Number(value, bool(found["percent"]), bool(re.search(r"\.\d{6}", text)), reducible)
+    exponent = int(found["exponent"] or found["power"] or 0) + _SCALES.get(found["scale"], 0)
+    value = (top / bottom + int(found["whole"] or 0)) * Fraction(10) ** exponent
+    return -value if found["minus"] else value
 
 
-def same_number(first: Number, second: Number) -> bool:
-    pairs = [(first.value, second.value)]
-    if first.percent != second.percent:  # 50% is both 50 and 0.5.
-        pairs.append((first.value / 100**first.percent, second.value / 100**second.percent))
-    if first.rounded or second.rounded:
-        return any(abs(a - b) <= min(Fraction(1, 2 * 10**6), abs(b) / 10**4) for a, b in pairs)
-    return any(a == b for a, b in pairs)
+def split_unit(text: str, reference: str) -> tuple[str, str]:
+    """Part a value from its unit, if it has one."""
+    # A lone letter is a variable, unless the reference is a number that no letter touches.
+    plain = _NUMBER.fullmatch(_UNIT.sub("", unwrapped(reference))) and not re.search(
+        r"\d[a-z]$", reference
+    )
+    for spelling in (text, unwrapped(text)):
+        unit = _UNIT.search(spelling, 1)
+        spelled = unit and (plain or re.match(r" ?(?:\\text|°|\w{3}|[ck]m|[apAP]\.?[mM])", unit[0]))
+        if unit and spelled and not CHANGES_VALUE.search(unwrapped(unit[0])):
+            return unwrapped(spelling[: unit.start()]), unit[0]
+    return unwrapped(text), ""
+
+
+def measures(unit: str) -> list[str]:
+    """The known measures with which `unit` begins: m and s^2, for "metres per second squared"."""
+    text = (
+        unwrapped(unit.partition("\n")[0])
+        .replace("tre", "ter")
+        .replace("mph", "mi/h")
+        .replace(".m", "m")
+    )
+    text = re.sub(r"\bper\b|\\cdot|[{}]", " ", re.sub(r"^[° ]*(?=[CF])", "° ", text))
+    text = re.sub(r"\b(?:sq\.?|square) (\w+)|\b(\w+) squared", r"\1\2^2", text)
+    words = re.findall(
+        r"(in \w|\w+|[^\s/])(?: ?(\^)-?(\d))?", re.sub(r"cubic (\w+)", r"\1^3", text)
+    )
+    names = (_MEASURE.get(w) or _MEASURE.get(w.lower().removesuffix("s")) for w, _, _ in words)
+    return [f"{n}{w[1]}{w[2]}" for n, w in zip(takewhile(bool, names), words, strict=False)]

@@ -1,8 +1,9 @@
-"""Makes the many ways to write one thing into one."""
+"""Rewrites the many spellings of one thing, in Unicode, Markdown and LaTeX, into one."""
 
 import re
+import string
 import unicodedata
-from functools import lru_cache
+from typing import Any
 
 
 def balanced(opening: str, inside: str, closing: str, depth: int) -> str:
@@ -12,8 +13,8 @@ def balanced(opening: str, inside: str, closing: str, depth: int) -> str:
 
 
 BRACES = balanced(r"\{", r"\\.|[^{}\\]", r"\}", depth=8)
-BOX = re.compile(rf"\\boxed ?({BRACES})", re.DOTALL)
 TEXT = re.compile(r"\\text ?\{([^{}]*+)\}")
+_SYMBOL = r"\\[a-zA-Z]++(?![{\[])|[a-zA-Z\d]"
 _SYMBOLS = str.maketrans(
     dict.fromkeys("\u2212\u2013\u2010\u2011", "-")
     | dict.fromkeys("€£¥₹₩₽¢⟦⟧", "")
@@ -21,48 +22,52 @@ _SYMBOLS = str.maketrans(
     | {"÷": r" \div ", "π": r"\pi ", "√": r"\sqrt", "∞": r"\infty ", "±": r"\pm ", "。": ". "}
     | {"≈": r"\approx ", "≠": r"\ne ", "≤": r"\le ", "≥": r"\ge ", "\u222a": r"\cup "}
 )
-_SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"<<[^<>\n]*+>>", ""),  # GSM8K's calculator notes.
-        (r"<answer>", "Answer: "),
-        (r"</?[a-z_|]{2,20}>", " "),
-        (r'\{(?=\s?\s?")|\.\.\.|__|\b(?:US\$|USD|Rs\b\.?)', " "),
-        (r"[-=]>", " so "),
-        (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
-        (r"\*\*|`|\\\$|\\!|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-zA-Z])", ""),
-        (r"\\(?:begin|end)\{(?:align|equation|gather)[a-z*]*+\}|&(?= ?=)", ""),
-        (r"\\[dtc]frac", r"\\frac"),
-        (r"\\fbox", r"\\boxed"),
-        (
-            rf"\\(?:boldsymbol|bm\b|(?:text)?color\{{\w++\}}) ?(?:\{{((?:[^{{}}]|{BRACES})*+)\}})?",
-            r"\1",
-        ),
-        (rf"\\phantom{BRACES}", ""),
-        (r"\\(?:text(?:bf|it|rm|normal)|math(?:rm|bf|it)|mbox)\b", r"\\text"),
-        (r"\\text\{([ei])\}", r" \1"),
-        (r"\\frac\{\\text\{([a-z ]++)\}\}\{\\text\{([a-z ]++)\}\}", r"\\text{\1/\2}"),
-        (r"\\(?<!\\\\)(?:[,;: ]|q?quad)|~|[\t\r]", " "),
-        (r"  +", " "),
-        (r"(?<=\\boxed\{) ?(?:\?++|\\text\{\?++\}|\\square|\\[lc]?dots) ?(?=\})", ""),  # A blank.
-        (r"(?:^|(?<=\\boxed\{))\\text\{ ?\([A-E]\) ?\} ?(?=[-\d]|\\(?!text))", ""),  # AMC's label.
-        (r"\{,\}", ","),
-        (r"(?<=\d):00(?= ?[ap]\.?m\b)", ""),
-        (r"(?:\^ ?\\circ|\^\{\\circ\}|°|\\degree)(?: ?[CF]\b)?", ""),
-        (r"\\%| ?(?:\\text\{ ?percent\}|percent\b|per cent\b)", "%"),
-        (r"(?:[Nn]egative|(?<=is )minus) (?=\$?\d)", "-"),
-        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
-        (r"(\\frac\{\d++\})(\d)", r"\1{\2}"),
-        (r"\\sqrt ?(\d++(?:\.\d++)?)", r"\\sqrt{\1}"),
-        (r"\\?sqrt ?\(([^()]*+)\)", r"\\sqrt{\1}"),
-        (r"\\boxed (-?[\d.]*\d)", r"\\boxed{\1}"),
-        (r"<= ?", r"\\le "),
-        (r">= ?", r"\\ge "),
-        (r"(?<!\d)!= ?", r"\\ne "),
-        (r"(?<![^\s$])-\\boxed\{", r"\\boxed{-"),
-    ]
-]
-_REPEATING = re.compile(r"(?<!\d)(\d{0,20}+)\.(\d{0,20}+)\\(?:overline|bar)\{(\d{1,50}+)\}")
+
+
+def _as_fraction(repeating: re.Match[str]) -> str:
+    """The fraction is never in lowest terms, so a copy from the prompt is not a result."""
+    whole, fixed, period = repeating.groups()
+    top = int(whole + fixed + period) - int(whole + fixed or 0)
+    return rf"\frac{{{top * 10}}}{{{'9' * len(period)}{'0' * len(fixed)}0}}"
+
+
+_SPELLINGS: dict[str, Any] = {
+    # Markup, including GSM8K's calculator notes, says nothing about the value.
+    r"<<[^<>\n]*+>>": "",
+    r"<answer>": "Answer: ",
+    r"</answer>": "\n",
+    r'</?[a-z_|]{2,20}>|\{(?=\s?\s?")|\.\.\.|__|\b(?:US\$|USD|Rs\b\.?)': " ",
+    r"[-=]>": " so ",
+    r"(?<=[\d)])\*\*(?=[\d(])": "^",
+    r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))": "",
+    r"\*\*|`|\\\$|\\!|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-zA-Z])": "",
+    rf"\\(?:begin|end)\{{(?:align|equation|gather)[a-z*]*+\}}|&(?= ?=)|\\phantom{BRACES}": "",
+    rf"\\(?:boldsymbol|bm\b|(?:text)?color\{{\w++\}}) ?(?:\{{((?:[^{{}}]|{BRACES})*+)\}})?": r"\1",
+    r"\\(?:text(?:bf|it|rm|normal)|math(?:rm|bf|it)|mbox)\b": r"\\text",
+    r"\\text\{([ei])\}": r" \1",
+    r"\\(?<!\\\\)(?:[,;: ]|q?quad)|~|[\t\r]": " ",
+    r"  +": " ",
+    # A box may hold a blank to fill in, or begin with the letter of an option.
+    r"\\fbox": r"\\boxed",
+    r"\\boxed (-?[\d.]*\d)": r"\\boxed{\1}",
+    r"(?<=\\boxed\{) ?(?:\?++|\\text\{\?++\}|\\square|\\[lc]?dots) ?(?=\})": "",
+    r"(?:^|(?<=\\boxed\{))\\text\{ ?\([A-E]\) ?\} ?(?=[-\d]|\\(?!text))": "",
+    r"(?<![^\s$])-\\boxed\{": r"\\boxed{-",
+    # Each of these has one spelling from here on.
+    r"\\[dtc]frac": r"\\frac",
+    r"\\frac\{\\text\{([a-z ]++)\}\}\{\\text\{([a-z ]++)\}\}": r"\\text{\1/\2}",
+    r"\^ ?\\circ|\^\{\\circ\}|\\degree": "°",
+    r"\\%| ?(?:\\text\{ ?percent\}|percent\b|per cent\b)": "%",
+    r"(?:[Nn]egative|(?<=is )minus) (?=\$?\d)": "-",
+    r"(?<=\d):00(?= ?[ap]\.?m\b)": "",
+    r"(?<!\d)(\d{0,20}+)\.(\d{0,20}+)\\(?:overline|bar)\{(\d{1,50}+)\}": _as_fraction,
+    r"\\sqrt ?(\d++(?:\.\d++)?)|\\?sqrt ?\(([^()]*+)\)": r"\\sqrt{\1\2}",
+    rf"(\\frac|\\sqrt) ?({_SYMBOL})": r"\1{\2}",
+    rf"\\frac ?({BRACES}) ?(?:({_SYMBOL})|\{{((?:[^{{}}]|{BRACES})*+)\}})": r"\\frac\1{\2\3}",
+    r"(?:<=|\\leq(?:slant)?) ?": r"\\le ",
+    r"(?:>=|\\geq(?:slant)?) ?": r"\\ge ",
+    r"(?:(?<![\dn)])!=|\\neq) ?": r"\\ne ",
+}
 
 
 def normalise(text: str) -> str:
@@ -71,32 +76,9 @@ def normalise(text: str) -> str:
         text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
         text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS).replace("\u2044", "/")
         text = re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text)
-    for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
-    return _REPEATING.sub(_as_fraction, text)
-
-
-def _as_fraction(decimal: re.Match[str]) -> str:
-    """Never in lowest terms, so that a copy from the prompt does not count as a result."""
-    whole, fixed, period = decimal.groups()
-    top = int(whole + fixed + period) - int(whole + fixed or 0)
-    return rf"\frac{{{top * 10}}}{{{'9' * len(period)}{'0' * len(fixed)}0}}"
-
-
-@lru_cache(maxsize=4096)
-def read_reference(answer: str) -> str:
-    text = normalise(answer)
-    text = ", ".join(dict.fromkeys(find_boxes(text))) or text.rpartition("answer is ")[2]
-    return re.sub(r"\$|(?<!\\)\\[()\[\]]", "", text).strip().removesuffix(".")
-
-
-def find_boxes(text: str) -> list[str]:
-    # An empty box only repeats the instruction to use one.
-    return [content for box in BOX.findall(text) if (content := box_content(box))]
-
-
-def box_content(box: str) -> str:
-    return box[1:-1].replace("\\boxed", "").replace("$", "").strip().removesuffix(".")
+    for pattern, spelling in _SPELLINGS.items():
+        text = re.sub(pattern, spelling, text)
+    return text
 
 
 def unwrapped(text: str) -> str:
@@ -104,12 +86,18 @@ def unwrapped(text: str) -> str:
 
 
 def squashed(text: str) -> str:
-    return re.sub(r"(?<!\d) | (?!\d)", "", unwrapped(text))
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=[_^])\{(\w)\}", r"\1 ", unwrapped(text)))
 
 
-SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-SCALES["trillion"] = 10**12
-SCALE = "|".join(SCALES)
-DOUBT = r"or|maybe|perhaps|possibly|alternatively|actually|(?:could|might) (?:also )?be"
-# What leads up to an alternative, such as "or maybe it is".
-HEDGE = rf"\b(?:{DOUBT})\b(?:\W++(?:{DOUBT}|it|is|s|the|answer|else|even|rather|also|just)\b)*+\W*+"
+def as_words(text: str) -> str:
+    text = re.sub(r"^\((.)\)$", r"\1", unwrapped(text.rpartition("=")[2]).strip(' .!"$'))
+    return text if len(text) == 1 else text.casefold()
+
+
+def is_word(reference: str) -> bool:
+    """Whether it is text, which the parser would read as a product of letters, like ab or xyz."""
+    text = as_words(reference) if "=" not in reference else ""
+    word = r"\w+" if "\\text" in reference else r"\w{3,}|^(?:no|up|\w)$"
+    runs = set(re.findall(r"[^\W\d]{4,}" if re.search(r"\d", text) else word, text)) - {"infinity"}
+    words = [run for run in runs if len(run) < 3 or run not in string.ascii_lowercase]
+    return bool(words and re.fullmatch(r"(?:[^\W_]|[ ,'.]|(?<=[a-z]{2})-(?=[a-z]{2}))+", text))

@@ -1,65 +1,106 @@
-"""Finds the final answer of a reply, and compares it with the reference as mathematics.
+"""The `math` reward. Which answer counts never depends on its value, so a reply gets one guess."""
 
-Which answer counts never depends on the reference's value, so a reply gets one guess.
-"""
-
-import logging
 import re
+from fractions import Fraction
 
 from open_rl.data.rows import reference_answers
 from open_rl.episode import Prompt, Score
 from open_rl.errors import RewardError
-from open_rl.rewards.math.expressions import same_expression, same_value
-from open_rl.rewards.math.final_answer import alternatives, final_answers
-from open_rl.rewards.math.numbers import read_number
-from open_rl.rewards.math.results import is_result
-from open_rl.rewards.math.spelling import normalise, read_reference
-from open_rl.rewards.math.words import as_words, final_words, is_word
+from open_rl.rewards.math.final_answer import boxes, final_answers, final_words, values
+from open_rl.rewards.math.numbers import measures, read_number, split_unit
+from open_rl.rewards.math.spelling import as_words, is_word, normalise, squashed
 from open_rl.rewards.verifier import Reply, Row, Verifier
 
-# Beyond this, a reply is wrong without a look, so junk cannot buy an abstention by timing out.
-_MOST_ANSWERS = 20
+# A number counts as worked out if it is one root, power or fraction, spelled as by `_flattened`.
+_ROOT = r"(?:\d*\\sqrt(?:\[\d+\])?)?"
+_RESULT = rf"-?{_ROOT}(?:[\d.]+|\(-?[\d./]+\))(?:\^\(?-?[\d.]+\)?)*(?:/{_ROOT}[\d.]+(?:\^\d+)?)?"
 
 
 class Math(Verifier):
     """1 if the reply gives one final answer, and that equals the reference."""
 
     def prepare(self) -> None:
-        # It warns that its time limits are off. They would score a slow check as wrong.
-        logging.getLogger("math_verify").setLevel(logging.ERROR)
-        same_expression("x + x", "2x")
+        _same("x + x", "2x")
 
     def judge(self, reply: Reply, row: Row) -> Score:
-        text = normalise(reply.answer)
-        unreadable = None
-        for reference in map(read_reference, reference_answers(row)):
-            try:
-                if _passes(text, reference, reply.prompt):
-                    return Score(1.0)
-            except RewardError as error:
-                unreadable = error  # Another accepted answer may yet match.
-        if unreadable:
-            raise unreadable
-        return Score(0.0)
+        text, references = normalise(reply.answer), reference_answers(row)
+        passed = any(_passes(text, _read_reference(answer), reply) for answer in references)
+        if not passed and (
+            broken := [r for r in references if re.fullmatch(r"[^$]*[+/] ?\*.*", r)]
+        ):
+            raise RewardError(f"the reference {broken[0][:80]!r} cannot be read as mathematics")
+        return Score(float(passed))
 
 
-def _passes(text: str, reference: str, prompt: Prompt) -> bool:
-    # In a reference, the letter of 5m is a variable.
-    number = None if re.search(r"\d[a-z]$", reference) else read_number(reference)
-    if not number and is_word(reference):
-        return final_words(text) == {as_words(reference)}
-    answers = final_answers(text, numeric=number is not None)
-    if number:
-        answers = [value for answer in answers for value in alternatives(answer)]
-    if not 0 < len(answers) <= _MOST_ANSWERS:
+def _read_reference(answer: str) -> str:
+    text = normalise(re.sub(r"^\\\$([\d.,]+)$", r"\1 dollars", answer))
+    text = ", ".join(boxes(text)) or text.rpartition("answer is ")[2]
+    return re.sub(r"\$|(?<!\\)\\[()\[\]]", "", text).strip().removesuffix(".")
+
+
+def _passes(text: str, reference: str, reply: Reply) -> bool:
+    numeric = read_number(split_unit(reference, reference)[0]) is not None
+    if not numeric and is_word(reference):
+        return set(map(as_words, final_words(text, reply.cut_off))) == {as_words(reference)}
+    answers = final_answers(text, numeric, reply.cut_off)
+    # A far longer answer is wrong without a look, so that junk cannot time out and abstain.
+    if not answers or len("".join(answers)) > 2 * len(reference) + 150:
         return False
-    if number is None:
-        if all(same_expression(answer, reference) for answer in answers):
-            return True
-        return len(answers) > 1 and same_expression(", ".join(answers), reference)
-    result = next((text for text in answers if is_result(text, reference, number, prompt)), None)
-    # "12 + 30, or 42" and "25%, or 1/4" say one thing twice.
-    return result is not None and all(
-        other == result or same_value(other, reference) or same_value(other, result)
-        for other in answers
+    if numeric:  # "12 + 30, or 42" and "25%, or 1/4" say one thing twice.
+        answers = [value for answer in answers for value in values(answer)]
+        result = next((a for a in answers if _is_result(a, reference, reply.prompt)), None)
+        return result is not None and all(_same(a, reference) or _same(a, result) for a in answers)
+    listed = ", ".join(answers)
+    if all(_same(a, reference) for a in answers) or _same(listed, reference):
+        return True
+    # The members of a list may each have a box of their own, anywhere in the reply.
+    return listed.count(",") < reference.count(",") and _same(
+        ", ".join(boxes(text))[:999], reference
     )
+
+
+def _is_result(answer: str, reference: str, prompt: Prompt) -> bool:
+    """Whether `answer` equals a plain number, and is not just the problem written again."""
+    value = split_unit(answer, reference)[0]
+    number, flat = read_number(value), _flattened(value)
+    if number is None and not re.fullmatch(rf"{_RESULT}|.*\\approx.*", flat):
+        return bool(re.search(r"\.\d{6}", reference)) and _same(answer, reference)
+    if (number is None or "/" in flat) and flat not in (str(number), _flattened(reference)):
+        turns = [prompt] if isinstance(prompt, str) else [m for m in prompt if m["role"] == "user"]
+        asked = "\n".join(t if isinstance(t, str) else str(t.get("content")) for t in turns)
+        if re.search(rf"(?<![\d.]){re.escape(flat)}(?!\.?\d)", _flattened(normalise(asked))):
+            return False
+    return _same(answer, reference)
+
+
+def _flattened(text: str) -> str:
+    text = re.sub(r"\}\{|\\div", "/", re.sub(r"(?<=\d)\\frac", "+", squashed(text)))
+    return re.sub(r"\\frac|[{}]", "", text)
+
+
+def _same(answer: str, reference: str, tolerance: Fraction | None = None) -> bool:
+    """Compare the units, and then the values: as a time, as numbers, or else as formulas."""
+    if "=" not in reference and not re.search(r"[,;]|\b(?:or|and)\b", answer):
+        answer = answer.rpartition("=")[2].strip()
+    (given, unit), (wanted, wanted_unit) = (split_unit(t, reference) for t in (answer, reference))
+    if any(a != b for a, b in zip(measures(unit), measures(wanted_unit), strict=False)):
+        return False
+    if squashed(given) == squashed(wanted) or squashed(answer) == squashed(reference):
+        return True
+    exact, approx, rounded = (part.strip() for part in given.rpartition("\\approx"))
+    if approx and "\\approx" not in wanted:
+        step = Fraction(1, 10 ** len(rounded.partition(".")[2]))
+        return _same(rounded, wanted, step if _same(exact, wanted) else None)
+    if re.fullmatch(r"[012]?\d:[0-5]\d|\d+(?::\d+){2,}", wanted):  # A time cannot be reduced.
+        return re.sub(r"\b0", "", _flattened(given)).replace("/", ":") == re.sub(r"\b0", "", wanted)
+    if len(set(re.findall(r"\d_\{?(\d+)", f"{given} {wanted}"))) > 1:
+        return False  # The parser drops the base of a number, as in 52_8.
+    # A decimal of six places or more may be rounded in its last one.
+    places = min(map(len, re.findall(r"\.(\d{6,12})", f"{given} {wanted}")), default=0)
+    tolerance = tolerance or Fraction(places > 0, max(2 * 10**6, 10**places))
+    if (a := read_number(given)) is not None and (b := read_number(wanted)) is not None:
+        shares = a / 100 ** ("%" in given), b / 100 ** ("%" in wanted)  # 50% is both 50 and 0.5.
+        return any(x == y or abs(x - y) < tolerance for x, y in [(a, b), shares])
+    from open_rl.rewards.math.expressions import equal, parse  # Sympy takes seconds to load.
+
+    return equal(parse(given), parse(wanted), tolerance)
