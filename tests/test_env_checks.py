@@ -191,6 +191,13 @@ def test_a_server_that_ignores_the_seed_is_found(shown, evidence):
     assert evidence in _difference(found, is_remote=True)
 
 
+@pytest.mark.slow
+def test_check_refuses_a_server_that_ignores_the_seed(model, tmp_path):  # noqa: F811
+    with openenv_server(ignores_seed=True) as url, pytest.raises(EnvError, match="the `seed` of"):
+        env = {"name": "openenv", "options": {"url": url, "action_field": "guess"}}
+        scripted.plan_for(tmp_path, model, data={"train": "seeds:0-0"}, env=env, reward=[])
+
+
 MOODY = """
 import itertools, open_rl
 counter = itertools.count()

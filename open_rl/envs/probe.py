@@ -56,8 +56,8 @@ class _PlainRepr(reprlib.Repr):
     """Shows a bounded part of whole numbers, text and containers, and no other object."""
 
     def __init__(self) -> None:
-        sizes = dict.fromkeys(("maxtuple", "maxlist", "maxdict", "maxset", "maxdeque"), 40)
-        super().__init__(maxlevel=3, maxstring=2000, **sizes)
+        super().__init__(maxlevel=3, maxstring=2000)
+        self.maxtuple = self.maxlist = self.maxdict = self.maxset = self.maxdeque = 40
 
     def repr_instance(self, value: Any, level: int) -> str:
         if isinstance(value, np.ndarray | np.generic):
