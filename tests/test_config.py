@@ -101,7 +101,10 @@ def test_eval_sets_can_be_named(load):
         ("steps=0", "steps: Input should be greater than 0"),
         ("optim.lr=nan", "optim.lr: Input should be a finite number"),
         ("objective=ppo", "objective.name: 'ppo' is unknown; choose from dapo, grpo"),
-        ("objective={ratio_to: sampler, max_importance_weight: 1.1}", "must be above 1 + clip_high"),
+        (
+            "objective={ratio_to: sampler, max_importance_weight: 1.1}",
+            "must be above 1 + clip_high",
+        ),
         ("rollout.samples_per_prompt=1", "a reply needs another to be compared with"),
         ("rollout.temperature=0", "rollout.temperature"),
         ("rollout.top_p=0.9", "top_p makes the sampler's distribution differ"),

@@ -1,7 +1,6 @@
 """The sandbox has the listed packages, and nothing else of the host's environment."""
 
 import json
-import logging
 import os
 import sys
 
@@ -12,13 +11,14 @@ from open_rl.cli.score_file import score_file
 from open_rl.config import Config, DataSource, RewardConfig
 from open_rl.envs.host import EnvHost
 from open_rl.envs.python_tool import python
-from open_rl.episode import Episode, Group, Task
+from open_rl.episode import Episode, Group, Score, Task
 from open_rl.errors import ConfigError
 from open_rl.rewards.code import Code
 from open_rl.rewards.routing import resolve_rewards
 from open_rl.rewards.verifier import Reply
-from open_rl.rollout.imports import missing_modules, warn_of_new
+from open_rl.rollout.imports import missing_modules
 from open_rl.rollout.metrics import step_metrics
+from open_rl.rollout.notices import Notices
 from open_rl.sandbox import SandboxError, find_packages, packages, programs, run
 from test_code_verifier import ADD, ASSERTS, fenced, reward
 
@@ -181,17 +181,17 @@ def test_missing_imports_are_reported(text, expected, missing):
     assert (score.reward, score.extra.get("missing_imports")) == (expected, missing)
 
 
-def test_a_run_counts_missing_imports_and_names_each_once(caplog):
+def test_a_run_counts_missing_imports_and_names_each_once():
     episodes = [Episode(np.zeros(1), np.zeros(1), np.zeros(1)) for _ in range(3)]
     episodes[0].score = Code().judge(Reply("import scipy"), {"tests": ASSERTS})
     episodes[1].messages = [{"role": "tool", "name": "python", "content": python("import a.b")}]
     assert list(map(missing_modules, episodes)) == [["scipy"], ["a"], []]
     assert step_metrics([Group(Task("", "", {}), episodes)], 1)["reward/missing_imports"] == 2
-    shown = set()
-    with caplog.at_level(logging.WARNING):
-        for names in (["a"], ["a", "b"], ["b"], map(str, range(99)), ["c"]):
-            warn_of_new(names, shown)
-    assert [record.args[0].count(",") + 1 for record in caplog.records] == [1, 1, 18]
+    notices = Notices()
+    for names in (["a"], ["a", "b"], ["b"], range(99), ["c"]):
+        scores = (Score(0, extra={"missing_imports": str(name)}) for name in names)
+        notices.look_over(Episode([1], [2], [0], score=score) for score in scores)
+    assert [notice.count(",") + 1 for notice in notices.take()] == [1, 1, 18]
 
 
 def test_score_names_missing_imports(tmp_path, capsys):

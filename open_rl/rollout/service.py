@@ -20,9 +20,9 @@ from open_rl.errors import ActorError
 from open_rl.plan import Plan
 from open_rl.rollout.actor_pool import ActorPool
 from open_rl.rollout.empty_steps import EmptySteps
-from open_rl.rollout.imports import missing_modules
 from open_rl.rollout.lockstep import LockstepPlayer
 from open_rl.rollout.metrics import eval_metrics, step_metrics
+from open_rl.rollout.notices import Notices
 from open_rl.rollout.player import CacheBudget, Player
 from open_rl.rollout.retries import Retries
 from open_rl.rollout.sampler import Health, Sampler, Sampling
@@ -43,11 +43,9 @@ class Step:
     batch: RankBatch
     metrics: dict[str, float]
     cursor: Cursor
-    reward_error: str | None
-    # The modules that replies tried to import and the sandbox lacks.
-    missing_modules: Sequence[str] = ()
     # Why the task counts as solved, if it does.
-    solved: str | None = None
+    solved: str | None
+    notices: list[str]
 
 
 class RolloutService:
@@ -55,9 +53,8 @@ class RolloutService:
         self, plan: Plan, sizing: Sizing, nodes: list[Node], logs: Path, saved: Path | None
     ) -> None:
         self._plan, self._config, self._sizing = plan, plan.config, sizing
-        # Messages for the user, which the trainer collects with each report.
-        self._notices: list[str] = []
-        self._saver = RolloutSaver(plan, saved, self._notices.append) if saved else None
+        self._notices = Notices()
+        self._saver = RolloutSaver(plan, saved, self._notices.tell) if saved else None
         self._scorer, self._playground = plan.scorer(), plan.playground()
         self._stream: RolloutStream | None = None
         self._players: dict[str, Player] = {}
@@ -95,10 +92,9 @@ class RolloutService:
         )
 
     async def report(self) -> tuple[list[int], Health, list[str]]:
-        health, notices = self._sampler.health(), self._notices.copy()
-        del self._notices[: len(notices)]
+        health = self._sampler.health()
         progress = [health.progress, *(player.progress for player in self._players.values())]
-        return progress, health, notices
+        return progress, health, self._notices.take()
 
     async def resume(self, version: int) -> float:
         paused = await self._sampler.resume(version)
@@ -128,7 +124,7 @@ class RolloutService:
             sampling = Sampling(rollout.max_tokens, plan.model.stop_ids, rollout.temperature)
             player = self._player("train", sampling, plan.train_limits, rollout.samples_per_prompt)
             self._stream = RolloutStream(
-                player, plan.train, plan.order(), config, cursor, self._notices.append
+                player, plan.train, plan.order(), config, cursor, self._notices.tell
             )
         self._stream.wake()
         groups = await self._stream.next_step()
@@ -136,8 +132,8 @@ class RolloutService:
         batches = step_batches(everything, config, self._sizing.trainer, ranks)
         if self._saver:
             await asyncio.to_thread(self._saver.save_step, step, groups.by_draw)
-        errors = (episode.score.error for group in everything for episode in group.episodes)
-        metrics, error = step_metrics(everything, step), next(filter(None, errors), None)
+        self._notices.look_over(episode for group in everything for episode in group.episodes)
+        metrics = step_metrics(everything, step)
         solved = self._empty_steps.note(groups, metrics)
         if self._stream.curriculum.all_retired:
             solved = f"all {len(plan.train):,} prompts have retired"
@@ -146,8 +142,8 @@ class RolloutService:
             metrics["curriculum/retired"] = len(self._stream.curriculum.retired)
         if self._sizing.backend == "vllm":
             metrics["actor/restarts"] = len(self._sampler.health().losses)
-        missing = sorted({n for g in everything for e in g.episodes for n in missing_modules(e)})
-        return [Step(batch, metrics, groups.cursor, error, missing, solved) for batch in batches]
+        notices = self._notices.take()
+        return [Step(batch, metrics, groups.cursor, solved, notices) for batch in batches]
 
     async def evaluate(self) -> tuple[int, dict[str, float]]:
         """The version of the weights that the sampler has, and the metrics of every eval set."""
@@ -166,7 +162,7 @@ class RolloutService:
         )
         player = self._player("eval", sampling, self._plan.eval_limits, config.samples_per_prompt)
         tasks = [task for tasks in self._plan.eval.values() for task in tasks]
-        retries = Retries(player, tasks, self._config.rollout.retry_seconds, self._notices.append)
+        retries = Retries(player, tasks, self._config.rollout.retry_seconds, self._notices.tell)
 
         async def start(row: int, task: Task) -> asyncio.Task[Group]:
             seed = (self._config.seed, 1, row)

@@ -11,7 +11,6 @@ from olmo_core.data import DataLoaderBase
 from olmo_core.distributed.utils import get_rank, get_world_size
 
 from open_rl.rollout.client import Rollouts
-from open_rl.rollout.imports import warn_of_new
 from open_rl.rollout.stream import Cursor
 
 log = logging.getLogger(__name__)
@@ -52,20 +51,13 @@ class RolloutDataLoader(StepLoader):
     def __init__(self, rollouts: Rollouts, work_dir: str | Path) -> None:
         super().__init__(work_dir)
         self._rollouts = rollouts
-        self._warned = False
-        self._modules_shown: set[str] = set()
 
     def _iter_batches(self) -> Iterator[dict[str, Any]]:
         while True:
             start = time.perf_counter()
             step = self._rollouts.next_step(self._cursor, self.dp_world_size)
             self._cursor = step.cursor
-            if step.reward_error and not self._warned:
-                self._warned = True
-                log.warning(
-                    "A reward or env failed and abstained (see reward/errors): %s",
-                    step.reward_error,
-                )
-            warn_of_new(step.missing_modules, self._modules_shown)
+            for notice in step.notices:
+                log.warning(notice)
             metrics = step.metrics | {"time/wait_for_rollouts": time.perf_counter() - start}
             yield {**step.batch, "metrics": metrics, "solved": step.solved}

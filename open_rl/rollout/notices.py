@@ -1,0 +1,34 @@
+"""Collects what the rollout process has to tell the user, since only the trainer has a terminal."""
+
+from collections.abc import Iterable
+
+from open_rl.episode import Episode
+from open_rl.rewards.code.imports import MOST_SHOWN
+from open_rl.rollout.imports import missing_modules
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._waiting: list[str] = []
+        self.tell = self._waiting.append
+        self._error_shown = False
+        self._modules_shown: set[str] = set()
+
+    def take(self) -> list[str]:
+        """Return the notices since the last call. Another thread may be adding one."""
+        return [self._waiting.pop(0) for _ in range(len(self._waiting))]
+
+    def look_over(self, episodes: Iterable[Episode]) -> None:
+        """Tell of the first reward that fails, and once of each module that the sandbox lacks."""
+        missing: set[str] = set()
+        for episode in episodes:
+            missing.update(missing_modules(episode))
+            if (error := episode.score.error) and not self._error_shown:
+                self._error_shown = True
+                self.tell(f"A reward or env failed and abstained (see reward/errors): {error}")
+        if new := sorted(missing - self._modules_shown)[: MOST_SHOWN - len(self._modules_shown)]:
+            self._modules_shown.update(new)
+            self.tell(
+                "Replies tried to import modules that the sandbox lacks (see "
+                f"reward/missing_imports and sandbox.packages): {', '.join(new)}"
+            )
