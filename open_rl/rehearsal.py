@@ -18,6 +18,9 @@ from open_rl.model.source import ModelSource
 from open_rl.rewards.routing import Reward
 from open_rl.rewards.scorer import Scorer
 
+# A reference can be megabytes of tests, which would be costly to tokenise.
+_REPLY_CHARACTERS = 10_000
+
 
 async def rehearse(
     config: Config,
@@ -37,7 +40,7 @@ async def rehearse(
             _require_tool_results(model, Conversation([QUESTION], playground.tools))
         for task in chosen.values():
             (text, *_) = [*reference_answers(task.columns), "42"]
-            (ids,) = model.chat.codec.encode_pieces([text], first=False)
+            (ids,) = model.chat.codec.encode_pieces([text[:_REPLY_CHARACTERS]], first=False)
 
             async def generate(context: np.ndarray, *_: object, ids: np.ndarray = ids) -> Episode:
                 reply = np.array([*ids, *(model.stop_ids or [0])[:1]])

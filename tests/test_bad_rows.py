@@ -1,6 +1,7 @@
 """Rows that cannot be used: how they are refused, skipped, counted and listed."""
 
 import json
+import random
 import re
 
 import pytest
@@ -105,9 +106,39 @@ def test_a_huge_row_never_reaches_the_tokenizer(plan, columns, objective, monkey
     monkeypatch.setattr(tasks, "MAX_TEXT_BYTES", 1000)
     monkeypatch.setattr(Codec, "encode", encode)
     lines = [json.dumps(columns | {"answer": 1, "dataset": "exact"}), *[GOOD] * 70]
-    with pytest.raises(DataError, match=r"line 1: it has 1,\d+ bytes of text"):
+    with pytest.raises(DataError, match=r"line 1: it has about 1,\d+ bytes of text"):
         plan(lines, objective=objective)
     assert len(plan(lines, objective=objective, skip_long_prompts=True).train) == 70
+
+
+def test_no_value_in_any_column_gives_a_traceback(plan):
+    values = [
+        None,
+        3,
+        True,
+        "",
+        "x",
+        "B",
+        "user: q",
+        "[",
+        "['a' 'b']",
+        "{1: 2}",
+        "{[1]: 2}",
+        [],
+        {},
+    ]
+    values += [[None, 1], [{"text": 1}, {"text": []}], {"text": [1, 2], "label": 3}, [[], "a"]]
+    values += [{"text": ["a", "b"], "label": [[], {}]}, [{"role": "user", "content": "q"}]]
+    names = ["prompt", "messages", "answer", "choices", "A", "B", "reward_model", "tools", "system"]
+    rng = random.Random(0)
+    rows = [
+        json.loads(GOOD)
+        | {"dataset": rng.choice(["exact", "choice", "f1", "code"])}
+        | {name: rng.choice(values) for name in rng.sample(names, 3)}
+        for _ in range(2000)
+    ]
+    result = plan(list(map(json.dumps, rows)), skip_bad_rows=True)
+    assert len(result.train) + len(result.skipped[0].rows) == len(rows)
 
 
 def test_reading_goes_on_after_a_line_that_is_too_long(tmp_path, monkeypatch):

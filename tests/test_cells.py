@@ -224,7 +224,11 @@ SYSTEM, REPLY = {"role": "system", "content": "Be brief."}, {"role": "assistant"
 )
 def test_a_conversation_that_dolci_has_flattened_is_a_conversation(messages):
     flat = "\n".join(f"{message['role']}: {message['content']}" for message in messages)
-    assert prompt_of({"prompt": flat}) == prompt_of({"prompt": flat}, wrap_prompts=True) == messages
+    assert (
+        prompt_of({"prompt": flat})
+        == prompt_of({"prompt": f" {flat}"}, wrap_prompts=True)
+        == messages
+    )
     with_system = prompt_of({"prompt": flat}, system_prompt=SYSTEM["content"])
     assert with_system == [SYSTEM, *(message for message in messages if message != SYSTEM)]
 

@@ -130,6 +130,18 @@ def test_a_hub_dataset_is_read_at_its_revision(suffix, hub, monkeypatch):
         answers("org/sums", revision="1" * 40)
 
 
+def test_a_hub_dataset_card_says_which_files_make_a_subset(hub):
+    card = "---\nconfigs:\n"
+    for name in ("easy", "hard"):
+        card += f"- {{config_name: {name}, data_files: [{{split: test, path: {name}/*.jsonl}}]}}\n"
+    files = {"easy/a.jsonl": encoded("jsonl", "1"), "hard/a.jsonl": encoded("jsonl", "2020-01-02")}
+    hub.commit(files | {"README.md": f"{card}---\n".encode()})
+    assert answers("org/sums", "test", subset="easy") == ["1"]
+    assert answers("org/sums", "test", subset="hard") == ["2020-01-02"]
+    with pytest.raises(DataError, match=r"(?s)easy.*hard"):
+        answers("org/sums", "test")
+
+
 def test_hub_files_and_globs(hub, monkeypatch):
     files = {"a.csv": encoded("csv", "007"), "more/b.csv": encoded("csv", "2")}
     old = hub.commit(files | {"more/deep/c.csv": encoded("csv", "3")}, "refs/pr/1")

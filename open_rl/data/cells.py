@@ -71,9 +71,9 @@ def decoded(value: Any) -> Any:
 
 def require_shallow_cell(value: Any, name: str) -> None:
     """Refuse a value that is nested too deeply, also where it is spelled out as text."""
-    if not _may_spell_a_structure(value):
+    if not isinstance(value, str):
         require_shallow(value, name)
-    elif value.count("[") + value.count("{") > MAX_NESTING:
+    elif _may_spell_a_structure(value) and value.count("[") + value.count("{") > MAX_NESTING:
         steps = (bool(found[1]) - bool(found[2]) for found in _BRACKET.finditer(value))
         if any(depth > MAX_NESTING for depth in accumulate(steps)):
             raise DataError(f"{name} is nested deeper than {MAX_NESTING} levels")

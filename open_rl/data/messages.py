@@ -50,6 +50,7 @@ def parse_transcript(text: str) -> list[Message] | None:
     Its Dolci datasets join the messages by newlines, each as "role: content". A role that is out of
     turn is part of a message. A text that ends in "assistant:" is written to be continued as it is.
     """
+    text = text.lstrip()
     if not text.startswith(("system: ", "user: ")) or text.rstrip().endswith("\nassistant:"):
         return None
     starts: list[re.Match[str]] = []

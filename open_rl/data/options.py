@@ -48,6 +48,11 @@ def numeral_labels(row: Mapping[str, Any]) -> dict[str, str]:
     return {}
 
 
+def may_have_options(row: Mapping[str, Any]) -> bool:
+    """Tell by the names of the columns alone, which is quick enough to do for every row."""
+    return any(_option_columns(tuple(row)))
+
+
 def options_to_show(row: Mapping[str, Any], prompt: str) -> str:
     """Return a lettered line for each of the row's options, unless the prompt shows them."""
     try:

@@ -8,7 +8,7 @@ from typing import Any
 from open_rl.config import DataConfig
 from open_rl.data.cells import ListCell, decoded, is_blank, is_shortened_list, require_shallow_cell
 from open_rl.data.messages import parse_messages, parse_transcript
-from open_rl.data.options import insert_options, options_to_show
+from open_rl.data.options import insert_options, may_have_options, options_to_show
 from open_rl.episode import Message, Prompt
 from open_rl.errors import DataError
 
@@ -98,6 +98,8 @@ def reference_answers(columns: Mapping[str, Any]) -> list[str]:
 
 def dataset_names(columns: Mapping[str, Any]) -> list[str]:
     """open-instruct's `dataset` is a name, or a list with a name for each `ground_truth`."""
+    if "dataset" not in columns:
+        return []
     return [str(name).strip() for name in _as_list(columns.get("dataset")) if not is_blank(name)]
 
 
@@ -118,7 +120,10 @@ def _as_text(value: str | float | Decimal) -> str:
 
 
 def _first_filled(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if not is_blank(columns.get(name))), None)
+    for name in names:
+        if name in columns and not is_blank(columns[name]):
+            return name
+    return None
 
 
 def _parse_prompt_column(
@@ -146,7 +151,8 @@ def _parse_prompt_column(
         return column, insert_options(value, options, is_continued=True) if options else value
     else:
         messages = [{"role": "user", "content": value}]
-    _show_options(messages, columns)
+    if may_have_options(columns):
+        _show_options(messages, columns)
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return column, messages

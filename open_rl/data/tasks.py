@@ -1,5 +1,6 @@
 """Builds tokenised tasks from a data source, and reports every row that cannot be one."""
 
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,7 +60,7 @@ class TaskReader:
             except DataError as error:
                 yield BadRow(origin, str(error), too_long=isinstance(error, _TooLongError))
                 continue
-            size += (length := _text_bytes(text))
+            size += (length := len(text.encode(errors="replace")))
             if len(tasks) == _ROWS_PER_TOKENISER_CALL or size > MAX_TEXT_BYTES:
                 yield from self._tokenise(tasks, texts)
                 tasks, texts, size = [], [], length
@@ -115,18 +116,8 @@ class TaskReader:
 
 def _require_short(prompt: Any, columns: dict[str, Any]) -> None:
     """Refuse a row by the size of all that a template may print, before it is rendered."""
-    size = _text_bytes([prompt, columns.get("tools"), columns.get("chat_template_kwargs")])
+    # Pickle stores text as UTF-8, and walks nested values far faster than Python code would.
+    size = len(pickle.dumps((prompt, columns.get("tools"), columns.get("chat_template_kwargs"))))
     if size > MAX_TEXT_BYTES:
-        raise _TooLongError(
-            f"it has {size:,} bytes of text for the model; the limit is {MAX_TEXT_BYTES >> 20} MiB"
-        )
-
-
-def _text_bytes(value: Any) -> int:
-    if isinstance(value, str):
-        return len(value) if value.isascii() else len(value.encode(errors="replace"))
-    if isinstance(value, dict):
-        return sum(map(len, map(str, value))) + sum(map(_text_bytes, value.values()))
-    if isinstance(value, list | tuple):
-        return sum(map(_text_bytes, value))
-    return 0 if value is None else len(str(value))
+        limit = f"the limit is {MAX_TEXT_BYTES >> 20} MiB"
+        raise _TooLongError(f"it has about {size:,} bytes of text for the model; {limit}")
