@@ -68,10 +68,14 @@ class TaskReader:
             texts.append(text)
         yield from self._tokenise(tasks, texts)
 
-    def _tokenise(self, tasks: list[Task], texts: list[str]) -> list[Task]:
-        for task, ids in zip(tasks, self.chat.codec.encode(texts), strict=True):
-            self._set_prompt_ids(task, task.demonstration.prompt_ids if task.demonstration else ids)
-        return tasks
+    def _tokenise(self, tasks: list[Task], texts: list[str]) -> Iterator[Task | BadRow]:
+        for task, encoded in zip(tasks, self.chat.codec.encode(texts), strict=True):
+            ids = task.demonstration.prompt_ids if task.demonstration else encoded
+            if isinstance(task.prompt, str) and not len(ids):
+                yield BadRow(task.origin, "the tokenizer makes no tokens of the prompt")
+            else:
+                self._set_prompt_ids(task, ids)
+                yield task
 
     def _pose(self, task: Task) -> str:
         """Gives the task its prompt, and returns that as text."""
