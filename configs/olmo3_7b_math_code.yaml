@@ -8,7 +8,7 @@ data:
   eval: {aime_2025: {path: MathArena/aime_2025, split: train}}  # All 30 problems are in `train`.
   system_prompt: >-
     Work through the problem. If it asks for code, end with one block of Python that needs only the
-    standard library. Otherwise end with the answer in \boxed{}, and box nothing else.
+    standard library, NumPy or SymPy. Otherwise end with the answer in \boxed{}, and box nothing else.
   max_prompt_tokens: 2048
   skip_long_prompts: true
   skip_bad_rows: true

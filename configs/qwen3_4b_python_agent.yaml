@@ -5,8 +5,8 @@ data:
   train: hamishivi/DAPO-Math-17k-Processed_filtered
   eval: {aime_2025: {path: MathArena/aime_2025, split: train}}  # All 30 problems are in `train`.
   system_prompt: >-
-    Work through the problem, and call the python tool to calculate, search or check. It has no
-    NumPy or SymPy. End with the answer in \boxed{}, and box nothing else.
+    Work through the problem, and call the python tool to calculate, search or check.
+    End with the answer in \boxed{}, and box nothing else.
   max_prompt_tokens: 2048
   skip_long_prompts: true
   skip_bad_rows: true

@@ -37,6 +37,8 @@ ROW = {
     "completion": "It is 1.",
     "choices": ["zero", "one"],
     "tests": ["assert add(0, 1) == 1"],
+    "text": "What is 0 + 1?",
+    "label": "1",
     "max_words": 5,
     "seed": 1,
     "dataset": "math",
