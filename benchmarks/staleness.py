@@ -5,6 +5,7 @@ the sampler runs in step with the trainer, but is given the weights of `--lag` s
 """
 
 import argparse
+import gc
 import tempfile
 from collections import deque
 from dataclasses import dataclass, field
@@ -83,6 +84,7 @@ def main() -> None:
             overrides = [*args.set, f"seed={seed}", f"objective.ratio_to={ratio_to}"]
             with tempfile.TemporaryDirectory() as folder:
                 result = _run(args.config, overrides, args.lag, Path(folder))
+            gc.collect()  # The Trainer and its callbacks hold each other, and the weights.
             print_result({"seed": seed, "ratio_to": ratio_to} | result, torch.cuda.is_available())
 
 

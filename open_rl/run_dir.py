@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 _MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("run_dir", "steps", "trainer", "actor", "eval", "checkpoint", "wandb"), True),
     **dict.fromkeys(("resources", "slurm", "beaker", "curriculum"), True),
-    "data": {"eval", "skip_bad_rows"},
+    "data": {"eval": True, "skip_bad_rows": True, "train": {"__all__": {"columns"}}},
     "reward": {"__all__": {"timeout", "workers"}},
     "env": {"workers", "max_episodes", "check_same_problem"},
     "rollout": {

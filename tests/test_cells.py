@@ -236,3 +236,19 @@ def test_a_conversation_that_dolci_has_flattened_is_a_conversation(messages):
 @pytest.mark.parametrize("text", ["User: q\nAssistant:", "user: q\nassistant:", "system: x = 1"])
 def test_a_text_that_is_written_to_be_continued_stays_plain(text):
     assert prompt_of({"prompt": text}) == text
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"context": "It is red. ", "question": "Colour?"}, "It is red.\n\nColour?"),
+        ({"Passage": "It is red.", "question": "It is red. Colour?"}, "It is red. Colour?"),
+        ({"context": {"id": 7}, "question": "Colour?"}, "Colour?"),
+        (
+            {"article": "It is red.", "question": "Colour?", "options": ["red", "blue"]},
+            "It is red.\n\nColour?\n\nA. red\nB. blue",
+        ),
+    ],
+)
+def test_a_question_comes_with_the_passage_that_it_is_about(row, text):
+    assert prompt_of(row) == [user(text)]

@@ -160,6 +160,8 @@ def test_which_runs_a_folder_takes(tmp_path, monkeypatch):
     run.require_fit_for(
         tiny.config(steps=900, eval={"every": 1}, reward={"name": "exact", "timeout": 1})
     )
+    hidden = {"path": "unused.jsonl", "columns": {"choices": None}}
+    run.require_fit_for(tiny.config(data={"train": hidden, "skip_bad_rows": True}))
     for changes, message in [
         ({"model": "other"}, "model was 'unused' and is now 'other'"),
         ({"data": {"train": "b.csv"}}, "data.train.0.path was"),

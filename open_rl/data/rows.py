@@ -16,7 +16,9 @@ from open_rl.errors import DataError
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "conversations")
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
 _REPLY_COLUMNS = ("completion", "response", "solution", "answer")
-_KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_REPLY_COLUMNS, "dataset", "tools", "system"}
+_PASSAGE_COLUMNS = ("context", "passage", "article")
+_KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_REPLY_COLUMNS, *_PASSAGE_COLUMNS}
+_KNOWN |= {"dataset", "tools", "system"}
 _WHOLE_CONVERSATIONS = ("messages", "conversations")
 DEMONSTRATION_COLUMNS = (*_WHOLE_CONVERSATIONS, "prompt", "question", "problem")
 # Text in these columns is not decoded as JSON, however many brackets it has.
@@ -150,12 +152,21 @@ def _parse_prompt_column(
         options = options_to_show(columns, value)
         return column, insert_options(value, options, is_continued=True) if options else value
     else:
-        messages = [{"role": "user", "content": value}]
+        text = _after_passage(value, columns) if column == "question" else value
+        messages = [{"role": "user", "content": text}]
     if may_have_options(columns):
         _show_options(messages, columns)
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return column, messages
+
+
+def _after_passage(question: str, columns: Mapping[str, Any]) -> str:
+    """Put the text that a question is about before it, unless the question already quotes it."""
+    passage = columns.get(_first_filled(columns, _PASSAGE_COLUMNS) or "")
+    if not isinstance(passage, str) or passage.strip() in question:
+        return question
+    return f"{passage.strip()}\n\n{question}"
 
 
 def _show_options(messages: list[Message], columns: Mapping[str, Any]) -> None:
