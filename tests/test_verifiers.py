@@ -39,6 +39,7 @@ def test_a_long_reply_of_junk_is_simply_wrong(junk):
     text = junk * (50_000 // len(junk))
     for verifier, answer in [(Math(), "7"), (Math(), "x + 7"), (Choice(), "C"), (F1(), "Paris")]:
         assert reward(verifier, text, answer) == 0
+    assert Math().judge(Reply(text, cut_off=True), {"answer": "east"}).reward == 0
 
 
 @pytest.mark.parametrize("verifier", [Exact(), F1()])

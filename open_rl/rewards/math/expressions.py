@@ -3,7 +3,6 @@
 import random
 import re
 from contextlib import suppress
-from fractions import Fraction
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -22,8 +21,9 @@ _REPAIRS: dict[str, Any] = {
     r"°|,? (?:for (?:all|any|every)|\\forall|where)(?!.*(?:[\d<>=]|\\[lgn]e|not|except)).*": "",
     r"^(-?[\d.]+)[eE]([-+]?\d+)$": r"\1 \\cdot 10^{\2}",
     r"^(?!.*(?:[,;]| or | and ))([^=]*)=.*=|^([a-z])\([a-z]\) ?=": r"\1\2=",
+    r"^(?!\\\{|.*(?:,|\\pm.*\\[pm]{2}))(.*)\\pm(.*)": r"\1+\2, \1-\2",
     r"\\mathbb\{R\}": r"(-\\infty, \\infty)",
-    r"(?<![\\a-z])(pi)\b": r"\\\1 ",
+    r"(?<![\\a-z])pi\b": r"\\pi ",
     r"_\{? ?\\?m(ax|in)\b(?: ?\})?": r"_{\1}",
     r"(?<![\d_^.])(\d+) ?(\\frac\{\d+\}\{\d+\})": r"(\1+\2)",
     r"(?<![A-Z])C(?=_|$)": "c",
@@ -43,7 +43,7 @@ def parse(latex: str) -> Any:
         return parser.latex2sympy(latex, normalization_config=spelling, conversion_config=reading)
 
 
-def equal(given: Any, wanted: Any, tolerance: Fraction) -> bool:
+def equal(given: Any, wanted: Any, tolerance: Any) -> bool:
     """Nothing is simplified or solved, since that can hang, and calls 0 = 1 and 2 = 5 equal."""
     # Sympy raises these for what has no value, such as the sum of a set and a number.
     with suppress(TypeError, ValueError, AttributeError, ArithmeticError, NotImplementedError):
@@ -51,7 +51,7 @@ def equal(given: Any, wanted: Any, tolerance: Fraction) -> bool:
             given = given.rhs
         elif isinstance(wanted, Eq) and not isinstance(given, Eq):
             wanted = wanted.rhs if parser.is_expr_of_only_symbols(wanted.lhs) else wanted
-        sides = given, wanted = _as_interval(given, wanted), _as_interval(wanted, given)
+        sides = given, wanted = _as_interval(given, wanted), _as_interval(wanted, given, True)
         if str(given) == str(wanted):  # Printing puts terms and factors in one order.
             return given is not None
         if all(isinstance(side, Rel) for side in sides):
@@ -69,14 +69,14 @@ def equal(given: Any, wanted: Any, tolerance: Fraction) -> bool:
     return False
 
 
-def _as_interval(node: Any, other: Any) -> Any:
-    """Only a solved inequality stands for an interval, so that the question does not pass."""
-    links = node.atoms(Rel) if isinstance(other, Interval | Union) else ()
-    solved = {r.rel_op != "==" and (r.lhs.is_Symbol or r.rhs.is_Symbol) for r in links} == {True}
+def _as_interval(node: Any, other: Any, is_reference: bool = False) -> Any:
+    """A reply's inequality is an interval only if it is solved, so the question does not pass."""
+    links = node.atoms(Rel) if isinstance(other, Interval | Union) and not node.has(Eq) else ()
+    solved = links and all(is_reference or r.lhs.is_Symbol or r.rhs.is_Symbol for r in links)
     return (Or(*node.args) if isinstance(node, FiniteSet) else node).as_set() if solved else node
 
 
-def _equal_relations(given: Any, wanted: Any, tolerance: Fraction) -> bool:
+def _equal_relations(given: Any, wanted: Any, tolerance: Any) -> bool:
     """They have the same sides, or one is a multiple of the other, as 2x = 2y is of x = y."""
     given, wanted = (r.reversed if ">" in r.rel_op else r for r in (given, wanted))
     if given.rel_op != wanted.rel_op or str(given.lhs) == str(wanted.lhs):
@@ -90,7 +90,7 @@ def _equal_relations(given: Any, wanted: Any, tolerance: Fraction) -> bool:
     return all(r and _close(r, ratios[0], tolerance) and (not signed or r > 0) for r in ratios)
 
 
-def _close(a: Any, b: Any, tolerance: Fraction) -> bool:
+def _close(a: Any, b: Any, tolerance: Any) -> bool:
     """Values have 60 digits, unless they are rational and so exact, like 2^{2000} + 1."""
     noise = 0 if (a - b).is_Rational else 1e-45 * (abs(b) if a and b else 1)
     return a == b or bool(b.is_finite and abs(a - b) < max(noise, tolerance))

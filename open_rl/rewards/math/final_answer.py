@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import islice
 
 from open_rl.rewards.math.numbers import CHANGES_VALUE, DOUBT, SCALE, measures
 from open_rl.rewards.math.spelling import BRACES, TEXT, balanced, unwrapped
@@ -29,20 +30,20 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _ASIDE = re.compile(rf"(?i)(\d[^\d.\n()]{{0,30}}) \((?!{DOUBT})[^()]{{0,200}}\)[.\s]*+\Z")
-_BOUND = r"(?:at (?:least|most)|(?:no )?(?:more|less|greater|fewer) than|up to|over|under)"
+_BOUND = r"at (?:least|most)|(?:no )?(?:more|less|greater|fewer) than|up to|over|under"
 _STATEMENT = re.compile(
     r"(?i)(?:(?P<firm>answer (?:is|(?:must|should|would) be):?|final answer:?)|answer ?[:=]|####)"
     rf"\s*+(?:(?:about|approximately|exactly|either|therefore|just|simply|actually|{_BOUND}) )?\Z"
 )
 _SUPPOSITION = re.compile(r"(?i)\b(?:if|whether|suppose) the answer|, the answer would be")
+_STEP = r"\d[.):]\s+\w|\d+[.):] \w"  # The number of a step or a heading is no answer.
 _DENIAL = re.compile(r"(?i)(?:\bnot|n't|\bnever|\b(?:more|less) than)(?: be| equal(?: to)?)? \Z")
 _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no[,:]|oops|sorry|slip|mistake|wrong|correction)")
 # These words lead up to an alternative, as "or maybe it is" does.
-_LEAD = (
-    rf"(?i:\b(?:{DOUBT}|actually|another)\b(?:\W++(?:{DOUBT}|it|is|s|the|answer|else|even|rather"
-    r"|also|just|possibility|possible|option)\b)*+\W*+)"
-)
+_FILLER = "it|is|s|the|answer|else|even|rather|also|just|possibility|possible|option"
+_LEAD = rf"(?i:\b(?:{DOUBT}|actually|another)\b(?:\W++(?:{DOUBT}|{_FILLER})\b)*+\W*+)"
 _HEDGE = re.compile(rf"(?:\W*+(?!so\b)\w++){{0,3}}?\W*+{_LEAD}")
+_NOUN = re.compile(rf"[\d}}] (?!(?:{DOUBT}|but|if|when)\b)([a-z]+?)s?\b|$")
 # A noun and its verb follow the number in "2 friends pay 18", but not in "18 dollars for 9 eggs".
 _SUBJECT = r" [a-z]+s (?!(?:\w\w|for|from|per|with\w*|and|after|over|since|because|when|each|every"
 _SUBJECT += r"|across|during|using|given|among|into|before|until) )[a-z]+ "
@@ -68,14 +69,12 @@ def final_answers(text: str, numeric: bool, cut_off: bool = False) -> list[str]:
             if marked and any(_CORRECTION.search(m.before) for m in found[marked[-1] + 1 : i + 1]):
                 marked.clear()
             marked.append(i)
-    unmarked = [i for i, m in enumerate(found) if not (cut_off or _DENIAL.search(m.before))]
-    offered = set(marked or unmarked[-1:])
-    for i in range(1, len(found)):
-        if i - 1 in offered and _are_alternatives(found[i - 1], found[i], i in marked):
-            offered.add(i)
-    for i in reversed(range(1, len(found))):
-        if i in offered and _are_alternatives(found[i - 1], found[i], i in marked):
-            offered.add(i - 1)
+    unmarked = (i for i in reversed(range(len(found))) if not _DENIAL.search(found[i].before))
+    offered = set(marked if marked or cut_off else islice(unmarked, 1))
+    # The offer spreads to neighbours, first forwards and then backwards.
+    for i in [*range(1, len(found)), *reversed(range(1, len(found)))]:
+        if len(offered & {i - 1, i}) == 1 and _is_choice(found[i - 1], found[i], [i] == marked):
+            offered |= {i - 1, i}
     answers = [found[i] for i in sorted(offered)]
     if any(_is_left_open(m, cut_off and m is found[-1]) for m in answers):
         return []
@@ -85,8 +84,8 @@ def final_answers(text: str, numeric: bool, cut_off: bool = False) -> list[str]:
 
 def final_words(text: str, cut_off: bool) -> list[str]:
     """The same for an answer in words: the last box, or the end of the deciding sentence."""
-    sentences = re.findall(r"(?:[^.\n]|\.(?=\S))+[.\n]" + "?" * (not cut_off), text)
-    stated = [sentence for sentence in sentences if re.search(r"(?i)answer(?: is|:) .", sentence)]
+    sentences = re.split(r"[.!] |\n", text)
+    stated = [s for s in sentences[: -1 if cut_off else None] if re.search("[Aa]nswer( is|:)", s)]
     last = [s for s in sentences if "\\boxed" in s] or stated or sentences * (not cut_off)
     sentence = re.sub(r"\\[()\[\]]|\$", "", "".join([s for s in last if s.strip()][-1:]))[-300:]
     if re.search(rf"(?!actually){_LEAD}boxed|(?i:\b(?:{DOUBT})\b)(?!.*\\boxed)", sentence):
@@ -101,24 +100,17 @@ def boxes(text: str) -> list[str]:
 
 def values(answer: str) -> list[str]:
     """The last side of each alternative, such as 3 and 4 in "x = 3 or x = 4", less any caption."""
-    parts = re.split(r"(?:\\text\{ ?)?(?:\bor\b|(?:[,;]|\band\b)(?=[ }]*\S{1,3} ?=)) ?\}?", answer)
-    sides = [
-        p.rpartition("=")[2].strip()
-        for p in parts
-        if "or" in answer or not _is_working(p) or p is parts[-1]
-    ]
+    parts = re.split(r"(?:\\text\{ ?)?(?:\bor\b|(?:[,;]|and)(?=[ }]*[a-z]\S{,4} ?=)) ?\}?", answer)
+    results = [part for part in parts[:-1] if "or" in answer or not _is_working(part)]
+    sides = [part.rpartition("=")[2].strip() for part in [*results, parts[-1]]]
     caption = r"^(?:\\text\{)?(?:[^\W\d_]{2,}+[:.]?[ }]++)++(?=-?\d|\\frac)"
     return [re.sub(caption, lambda c: c[0] * bool(CHANGES_VALUE.search(c[0])), s) for s in sides]
 
 
 def _mentions(text: str, numeric: bool) -> list[_Mention]:
-    """If `numeric`, only boxes and what has a digit count."""
-
-    def bracket(formula: re.Match[str]) -> str:
-        content = formula[formula.lastindex or 0].strip().rstrip(".")
-        return content if "\\boxed" in content else f"⟦{content}⟧"
-
-    text = _DELIMITED.sub(bracket, text).replace("$", "")
+    """If `numeric`, only boxes and what has a digit count. ⟦ and ⟧ keep a formula in one piece."""
+    text = _DELIMITED.sub(lambda f: f"⟦{f[f.lastindex or 0].strip().rstrip('.')}⟧", text)
+    text = re.sub(r"⟦([^⟧]*?\\boxed[^⟧]*+)⟧|\$", r"\1", text)
     text = _ASIDE.sub(r"\1", text) if numeric and "\\boxed" not in text else text
     found, end = [_Mention("", False, "")], 0
     for token in _TOKEN.finditer(text):
@@ -139,11 +131,12 @@ def _is_working(text: str) -> bool:
 
 
 def _is_stated(mention: _Mention, following: _Mention | None = None, *, cut_off: bool) -> bool:
-    statement, after = _STATEMENT.search(mention.before), mention.after
+    statement = re.search("nswer|NSWER|####", mention.before) and _STATEMENT.search(mention.before)
+    after = mention.after
     if not statement or _SUPPOSITION.search(mention.before):
         return False
-    if mention.before.endswith(("\n", "# ")) and re.match(r"[.)]\s\w", after):
-        return False  # It is the number of a step.
+    if mention.before.endswith(("\n", "# ")) and re.match(_STEP, mention.text + after):
+        return False
     if not following:
         return not cut_off or bool(re.search(r"[.,;!] |\n|^ (?:because|since) ", after))
     if re.match(r"[-+*/=]|\\(?:times|cdot)", following.text) and re.fullmatch("[a-z /]*", after):
@@ -154,42 +147,34 @@ def _is_stated(mention: _Mention, following: _Mention | None = None, *, cut_off:
     return bool(re.match(r"[^.\n]{0,20}[.\n]", after)) and not _is_working(mention.text)
 
 
-def _are_alternatives(first: _Mention, second: _Mention, second_is_marked: bool) -> bool:
-    gap = second.before
-    corrects = second_is_marked and _CORRECTION.search(gap)
+def _is_choice(first: _Mention, second: _Mention, second_is_marked: bool) -> bool:
+    """Whether two neighbours are offered as alternatives, by a hedge or as a list."""
+    gap, corrects = second.before, second_is_marked and _CORRECTION.search(second.before)
     if len(gap) == 80 or _DENIAL.search(first.before) or (corrects and " or " not in gap.lower()):
         return False
     if _HEDGE.fullmatch(gap) or (first.boxed and second.boxed and re.search(rf"{_LEAD}\Z", gap)):
         # "1.5 hours, or 90 minutes" says one thing twice, and so does "2x = 6, or x = 3".
-        ours, theirs = (
-            re.findall(r"[\d}] ?([a-z]{2,}?)s?\b|$", unwrapped(m.text + m.after))[0]
-            for m in (first, second)
-        )
-        restated = ours != theirs and (
-            measures(ours + " " + theirs) or (ours and theirs and "or" not in ours)
-        )
+        a, b = (_NOUN.findall(unwrapped(m.text + m.after))[0] for m in (first, second))
+        restated = a and (measures(a) or a) != (measures(b) or b) and (b or measures(a))
         solved = _is_working(first.text) and re.search(r"(?<![\\a-z])[a-z]\b", first.text)
         return not (restated or solved)
     if first.boxed and second.boxed:  # The words between the members of a list are repeated.
         around = re.findall(r"\w+", f"{first.before} {second.after} and also vs".lower())
         return set(re.findall(r"[a-z]{2,}", gap.lower())) <= set(around) - {"so", "then", "step"}
-    if first.boxed or second.boxed or _is_working(first.text) or _is_working(second.text):
+    # In "after day 3, 42 remain" the comma ends a clause.
+    clause = "," in gap and re.match("[a-z]  [a-z]", first.before[-2:] + second.after)
+    if clause or any(m.boxed or _is_working(m.text) for m in (first, second)):
         return False
-    if "," in gap and re.search(r"[a-z] \Z", first.before) and re.match(" [a-z]", second.after):
-        return False  # In "after day 3, 42 remain" the comma ends a clause.
     # A list may also have a line or a sentence for each candidate.
     lines = re.search(r"(?:\A|[\n.:])[-*#• ]*+\Z", first.before) and "=" not in first.text
     marks = r"[-*#•.,?\s]*" if lines else " to " if first.before.endswith("is ") else ""
     return bool(re.fullmatch(rf" ?(?:[,;|/&]|,? and|vs\.?)? ?|{marks}", gap))
 
 
-def _is_left_open(mention: _Mention, ends_cut_reply: bool) -> bool:
+def _is_left_open(mention: _Mention, at_cut: bool) -> bool:
     """Whether it is a mere bound, or the reply was cut off on its way to an alternative."""
     lead = "answer.{1,9}" if mention.boxed else r"(?:answer.{1,9}|\bis |(?=at ))"
-    return bool(
-        re.search(
-            rf"(?is)\A(?!.*(?:need|requir|must (?!be))).*{lead}(?:not|{_BOUND}) \Z", mention.before
-        )
-        or re.match(r" (?:\w+ )?\(?or (?:more|less|fewer|higher|lower)\b(?! \w)", mention.after)
-        or (ends_cut_reply and _HEDGE.fullmatch(mention.after))
-    )
+    bound = re.search(rf"(?i){lead}(?:not|{_BOUND}) \Z", mention.before)
+    more = re.match(r" (?:\w+ )?\(?or (?:more|less|fewer|higher|lower)\b(?! \w)", mention.after)
+    needed = re.search("need|requir|must (?!be)", mention.before)  # "She needs at least 18."
+    return bool((bound and not needed) or more or (at_cut and _HEDGE.fullmatch(mention.after)))

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 from itertools import takewhile
 
 from open_rl.rewards.math.spelling import unwrapped
@@ -11,7 +12,7 @@ SCALE = "|".join(_SCALES)
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(
     r"(?:(?P<minus>-) ?|\+)?(?:(?:(?P<whole>\d+)(?: |(?=\\)))?"
-    rf"(?:\\frac\{{ ?(?P<top>-?(?:{_DECIMAL})) ?\}}\{{ ?(?P<bottom>-?(?:{_DECIMAL})) ?\}}"
+    rf"(?:\\frac ?\{{ ?(?P<top>-?(?:{_DECIMAL})) ?\}} ?\{{ ?(?P<bottom>-?(?:{_DECIMAL})) ?\}}"
     rf"|(?P<over>{_DECIMAL}) ?/ ?(?P<under>-?(?:{_DECIMAL})))"
     rf"|(?P<decimal>{_DECIMAL})(?:[eE](?P<exponent>[-+]?\d{{1,3}})"
     r"| ?(?:\\times|\\cdot|[x*]) ?10\^[{(]?(?P<power>[-+]?\d{1,3})[})]?)?"
@@ -19,19 +20,18 @@ _NUMBER = re.compile(
 )
 # Commas part measures that cannot stand for each other, and spaces part the names of one.
 _MEASURES = (
-    "s sec second,ms millisecond,min minute,h hr hour,day,wk week,month,yr year,nm nanometer,"
+    "s sec second,ms millisecond,min minute,h hr hour,day,wk week,month,yr year,nm nanometer,kN,mA,"
     "mm millimeter,cm centimeter,m meter,km kilometer,in inch inche,ft foot feet,yd yard,mi mile,"
     "mg milligram,g gram,kg kilogram,lb pound,oz ounce,ton tonne,mL ml milliliter,L l liter,"
-    "gal gallon,cup,dollar,cent,euro,° deg degree,rad radian,C celsius coulomb,F fahrenheit,"
-    "K kelvin,N newton,kN,J joule,kJ,eV,W watt,kW,V volt,A amp ampere,mA,Pa pascal,Hz hertz,"
-    "am AM,pm PM"
+    "gal gallon,cup,dollar,cent,euro,eV,kJ,° deg degree,rad radian,C celsius coulomb,F fahrenheit,"
+    "K kelvin,N newton,J joule,W watt,kW,V volt,A ampere,Pa pascal,Hz hertz,am AM a.m,pm PM p.m"
 )
 _MEASURE = {name: names.split()[0] for names in _MEASURES.split(",") for name in names.split()}
-_SYMBOL = "|".join([name for name in _MEASURE if len(name) < 3] + [r"[ap]\.m|sq|st|nd|rd|th"])
+_SYMBOL = "|".join([n for n in _MEASURE if len(n) < 3]) + r"|[kMGd]?[A-Z]|[ap]\.m|sq|st|nd|rd|th"
 # A unit is a run of words and symbols. A capital that touches a number is a variable, as in 2N.
 _UNIT = re.compile(
     r"(?:(?: ?\\text ?\{(?:[^\W\d_]|[ ./()'°-]|\^\d)*+\}|[\u4e00-\u9fff]{1,3}+| ?°[CF]?"
-    rf"|[ /](?!{SCALE})[^\W\d_]{{3,}}+|(?<=[a-z]{{2}}) (?:a|an|of)\b|(?<=\d) ?\\Omega"
+    rf"|[ /](?!{SCALE})[^\W\d_]{{3,}}+|(?<=[a-z]{{2}}) (?:a|an|of)\b|(?<=\d) ?\\(?:Omega|mu(?=.))"
     rf"|(?:[ /]|(?<=[a-zA-Z}}]) ?\\cdot |(?<=\d)(?![A-KM-Z]\b))(?:{_SYMBOL})s??\b)"
     r"(?: ?\^(?:-?\d|\{-?\d\}))?+\.?)++\Z"
 )
@@ -45,6 +45,7 @@ CHANGES_VALUE = re.compile(
 )
 
 
+@lru_cache(maxsize=4096)
 def read_number(text: str) -> Fraction | None:
     """Read a number that has no unit, ignoring a percent sign and brackets around it."""
     if not (found := _NUMBER.fullmatch(re.sub(r"^\\?[({]([^,]*?)\\?[)}]$", r"\1", text))):
@@ -58,12 +59,11 @@ def read_number(text: str) -> Fraction | None:
     return -value if found["minus"] else value
 
 
+@lru_cache(maxsize=4096)
 def split_unit(text: str, reference: str) -> tuple[str, str]:
-    """Part a value from its unit, if it has one."""
-    # A lone letter is a variable, unless the reference is a number that no letter touches.
-    plain = _NUMBER.fullmatch(_UNIT.sub("", unwrapped(reference))) and not re.search(
-        r"\d[a-z]$", reference
-    )
+    """Part a value from its unit. A lone letter is a unit only beside a numeric reference."""
+    variables = r"\d[a-z]$| [A-KM-Z]$| [a-z] [a-z]$"  # As in the references 5m, 2 R and 3 m g.
+    plain = _NUMBER.fullmatch(_UNIT.sub("", unwrapped(re.sub(variables, "?", reference))))
     for spelling in (text, unwrapped(text)):
         unit = _UNIT.search(spelling, 1)
         spelled = unit and (plain or re.match(r" ?(?:\\text|°|\w{3}|[ck]m|[apAP]\.?[mM])", unit[0]))
@@ -74,16 +74,9 @@ def split_unit(text: str, reference: str) -> tuple[str, str]:
 
 def measures(unit: str) -> list[str]:
     """The known measures with which `unit` begins: m and s^2, for "metres per second squared"."""
-    text = (
-        unwrapped(unit.partition("\n")[0])
-        .replace("tre", "ter")
-        .replace("mph", "mi/h")
-        .replace(".m", "m")
-    )
-    text = re.sub(r"\bper\b|\\cdot|[{}]", " ", re.sub(r"^[° ]*(?=[CF])", "° ", text))
+    text = unwrapped(unit.partition("\n")[0].replace("tre", "ter").replace("mph", "mi/h"))
     text = re.sub(r"\b(?:sq\.?|square) (\w+)|\b(\w+) squared", r"\1\2^2", text)
-    words = re.findall(
-        r"(in \w|\w+|[^\s/])(?: ?(\^)-?(\d))?", re.sub(r"cubic (\w+)", r"\1^3", text)
-    )
+    text = re.sub(r"cubic (\w+)", r"\1^3", re.sub(r"^[° ]*(?=[CF])", "° ", text))
+    words = re.findall(r"(?:per |\\cdot )?(in \w|[ap]\.m|\w+|[^\s/])(?: ?(\^)\{?-?(\d)\}?)?", text)
     names = (_MEASURE.get(w) or _MEASURE.get(w.lower().removesuffix("s")) for w, _, _ in words)
     return [f"{n}{w[1]}{w[2]}" for n, w in zip(takewhile(bool, names), words, strict=False)]

@@ -1,8 +1,8 @@
 """Rewrites the many spellings of one thing, in Unicode, Markdown and LaTeX, into one."""
 
 import re
-import string
 import unicodedata
+from string import ascii_lowercase
 from typing import Any
 
 
@@ -31,43 +31,43 @@ def _as_fraction(repeating: re.Match[str]) -> str:
     return rf"\frac{{{top * 10}}}{{{'9' * len(period)}{'0' * len(fixed)}0}}"
 
 
+# A pattern that begins with a plain character is searched for several times faster.
 _SPELLINGS: dict[str, Any] = {
-    # Markup, including GSM8K's calculator notes, says nothing about the value.
-    r"<<[^<>\n]*+>>": "",
+    # Calculator notes, thousands separators and markup say nothing about the value.
+    r"<<[^<>\n]*+>>|,\\! ?(?=\d{3}\b)|\{,\}(?=\d{3}\b)|:00(?= ?[ap]\.?m\b)": "",
     r"<answer>": "Answer: ",
     r"</answer>": "\n",
-    r'</?[a-z_|]{2,20}>|\{(?=\s?\s?")|\.\.\.|__|\b(?:US\$|USD|Rs\b\.?)': " ",
+    r'</?[a-z_|]{2,20}>|\{(?=\s?\s?")|\.\.\.|__|US[$D]|Rs\b(?<!\wRs)\.?': " ",
     r"[-=]>": " so ",
-    r"(?<=[\d)])\*\*(?=[\d(])": "^",
-    r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))": "",
+    r"\*\*(?<=[\d)]..)(?=[\d(])": "^",
     r"\*\*|`|\\\$|\\!|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-zA-Z])": "",
     rf"\\(?:begin|end)\{{(?:align|equation|gather)[a-z*]*+\}}|&(?= ?=)|\\phantom{BRACES}": "",
     rf"\\(?:boldsymbol|bm\b|(?:text)?color\{{\w++\}}) ?(?:\{{((?:[^{{}}]|{BRACES})*+)\}})?": r"\1",
     r"\\(?:text(?:bf|it|rm|normal)|math(?:rm|bf|it)|mbox)\b": r"\\text",
     r"\\text\{([ei])\}": r" \1",
-    r"\\(?<!\\\\)(?:[,;: ]|q?quad)|~|[\t\r]": " ",
+    r"\\(?<!\\\\)(?:[,;: ]|q?quad)|~|\t|\r": " ",
     r"  +": " ",
     # A box may hold a blank to fill in, or begin with the letter of an option.
     r"\\fbox": r"\\boxed",
     r"\\boxed (-?[\d.]*\d)": r"\\boxed{\1}",
     r"(?<=\\boxed\{) ?(?:\?++|\\text\{\?++\}|\\square|\\[lc]?dots) ?(?=\})": "",
-    r"(?:^|(?<=\\boxed\{))\\text\{ ?\([A-E]\) ?\} ?(?=[-\d]|\\(?!text))": "",
-    r"(?<![^\s$])-\\boxed\{": r"\\boxed{-",
+    r"\\text(?:(?<=^.{5})|(?<=\\boxed\{.{5}))\{ ?\([A-E]\) ?\} ?(?=[-\d]|\\(?!text))": "",
+    r"-(?<![^\s$]-)\\boxed\{": r"\\boxed{-",
     # Each of these has one spelling from here on.
     r"\\[dtc]frac": r"\\frac",
     r"\\frac\{\\text\{([a-z ]++)\}\}\{\\text\{([a-z ]++)\}\}": r"\\text{\1/\2}",
     r"\^ ?\\circ|\^\{\\circ\}|\\degree": "°",
-    r"\\%| ?(?:\\text\{ ?percent\}|percent\b|per cent\b)": "%",
-    r"(?:[Nn]egative|(?<=is )minus) (?=\$?\d)": "-",
-    r"(?<=\d):00(?= ?[ap]\.?m\b)": "",
+    r"\\%|\\text\{ ?percent\}|per ?cent\b": "%",
+    r"(?:Negative|negative|minus(?<=is minus)) (?=\$?\d)": "-",
     r"(?<!\d)(\d{0,20}+)\.(\d{0,20}+)\\(?:overline|bar)\{(\d{1,50}+)\}": _as_fraction,
-    r"\\sqrt ?(\d++(?:\.\d++)?)|\\?sqrt ?\(([^()]*+)\)": r"\\sqrt{\1\2}",
-    rf"(\\frac|\\sqrt) ?({_SYMBOL})": r"\1{\2}",
-    rf"\\frac ?({BRACES}) ?(?:({_SYMBOL})|\{{((?:[^{{}}]|{BRACES})*+)\}})": r"\\frac\1{\2\3}",
+    r"\\sqrt ?(\d++(?:\.\d++)?)|\\sqrt ?\(([^()]*+)\)|sqrt ?\(([^()]*+)\)": r"\\sqrt{\1\2\3}",
+    rf"(\\frac|\\sqrt(?:\[\d\])?) ?({_SYMBOL})": r"\1{\2}",
+    rf"(\\frac ?{BRACES}) ?({_SYMBOL})": r"\1{\2}",
     r"(?:<=|\\leq(?:slant)?) ?": r"\\le ",
     r"(?:>=|\\geq(?:slant)?) ?": r"\\ge ",
-    r"(?:(?<![\dn)])!=|\\neq) ?": r"\\ne ",
+    r"(?:!(?<![\dn)]!)=|\\neq) ?": r"\\ne ",
 }
+_COMPILED = [(re.compile(pattern), spelling) for pattern, spelling in _SPELLINGS.items()]
 
 
 def normalise(text: str) -> str:
@@ -76,8 +76,8 @@ def normalise(text: str) -> str:
         text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
         text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS).replace("\u2044", "/")
         text = re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text)
-    for pattern, spelling in _SPELLINGS.items():
-        text = re.sub(pattern, spelling, text)
+    for pattern, spelling in _COMPILED:
+        text = pattern.sub(spelling, text)
     return text
 
 
@@ -99,5 +99,5 @@ def is_word(reference: str) -> bool:
     text = as_words(reference) if "=" not in reference else ""
     word = r"\w+" if "\\text" in reference else r"\w{3,}|^(?:no|up|\w)$"
     runs = set(re.findall(r"[^\W\d]{4,}" if re.search(r"\d", text) else word, text)) - {"infinity"}
-    words = [run for run in runs if len(run) < 3 or run not in string.ascii_lowercase]
+    words = [run for run in runs if len(run) < 3 or run not in ascii_lowercase]
     return bool(words and re.fullmatch(r"(?:[^\W_]|[ ,'.]|(?<=[a-z]{2})-(?=[a-z]{2}))+", text))

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from open_rl.data.rows import reference_answers
 from open_rl.episode import Prompt, Score
@@ -23,17 +24,16 @@ class Math(Verifier):
         _same("x + x", "2x")
 
     def judge(self, reply: Reply, row: Row) -> Score:
-        text, references = normalise(reply.answer), reference_answers(row)
-        passed = any(_passes(text, _read_reference(answer), reply) for answer in references)
-        if not passed and (
-            broken := [r for r in references if re.fullmatch(r"[^$]*[+/] ?\*.*", r)]
-        ):
-            raise RewardError(f"the reference {broken[0][:80]!r} cannot be read as mathematics")
+        text, answers = normalise(reply.answer), reference_answers(row)
+        passed = any(_passes(text, _read_reference(answer), reply) for answer in answers)
+        if not passed and all(re.fullmatch(r"[^$]*[+/] ?\*.*", answer) for answer in answers):
+            raise RewardError(f"the reference {answers!r:.80} cannot be read as mathematics")
         return Score(float(passed))
 
 
+@lru_cache(maxsize=4096)
 def _read_reference(answer: str) -> str:
-    text = normalise(re.sub(r"^\\\$([\d.,]+)$", r"\1 dollars", answer))
+    text = normalise(re.sub(r"^\\\$(.*\d)$", r"\1 dollars", answer))
     text = ", ".join(boxes(text)) or text.rpartition("answer is ")[2]
     return re.sub(r"\$|(?<!\\)\\[()\[\]]", "", text).strip().removesuffix(".")
 
@@ -43,26 +43,25 @@ def _passes(text: str, reference: str, reply: Reply) -> bool:
     if not numeric and is_word(reference):
         return set(map(as_words, final_words(text, reply.cut_off))) == {as_words(reference)}
     answers = final_answers(text, numeric, reply.cut_off)
-    # A far longer answer is wrong without a look, so that junk cannot time out and abstain.
-    if not answers or len("".join(answers)) > 2 * len(reference) + 150:
+    if numeric:
+        answers = [value for answer in answers for value in values(answer)]
+    elif "=" not in reference:  # Of a calculation, only the last side counts.
+        answers = [re.sub(r"^(?!.*(?:[,;]|\b(?:or|and)\b)).*= ?", "", answer) for answer in answers]
+    # Far too much is wrong without a look, so that junk cannot time out and abstain.
+    if not 0 < len("".join(answers)) <= (most := 2 * len(reference) + 150):
         return False
     if numeric:  # "12 + 30, or 42" and "25%, or 1/4" say one thing twice.
-        answers = [value for answer in answers for value in values(answer)]
         result = next((a for a in answers if _is_result(a, reference, reply.prompt)), None)
         return result is not None and all(_same(a, reference) or _same(a, result) for a in answers)
-    listed = ", ".join(answers)
-    if all(_same(a, reference) for a in answers) or _same(listed, reference):
-        return True
     # The members of a list may each have a box of their own, anywhere in the reply.
-    return listed.count(",") < reference.count(",") and _same(
-        ", ".join(boxes(text))[:999], reference
-    )
+    too_few = ",".join(answers).count(",") < reference.count(",")
+    lists = [", ".join(members)[:most] for members in (answers, boxes(text) if too_few else [])]
+    return all(_same(a, reference) for a in answers) or any(_same(a, reference) for a in lists)
 
 
 def _is_result(answer: str, reference: str, prompt: Prompt) -> bool:
     """Whether `answer` equals a plain number, and is not just the problem written again."""
-    value = split_unit(answer, reference)[0]
-    number, flat = read_number(value), _flattened(value)
+    number, flat = read_number(value := split_unit(answer, reference)[0]), _flattened(value)
     if number is None and not re.fullmatch(rf"{_RESULT}|.*\\approx.*", flat):
         return bool(re.search(r"\.\d{6}", reference)) and _same(answer, reference)
     if (number is None or "/" in flat) and flat not in (str(number), _flattened(reference)):
@@ -80,12 +79,10 @@ def _flattened(text: str) -> str:
 
 def _same(answer: str, reference: str, tolerance: Fraction | None = None) -> bool:
     """Compare the units, and then the values: as a time, as numbers, or else as formulas."""
-    if "=" not in reference and not re.search(r"[,;]|\b(?:or|and)\b", answer):
-        answer = answer.rpartition("=")[2].strip()
     (given, unit), (wanted, wanted_unit) = (split_unit(t, reference) for t in (answer, reference))
-    if any(a != b for a, b in zip(measures(unit), measures(wanted_unit), strict=False)):
+    if unit and any(a != b for a, b in zip(measures(unit), measures(wanted_unit), strict=False)):
         return False
-    if squashed(given) == squashed(wanted) or squashed(answer) == squashed(reference):
+    if given == wanted or squashed(reference) in (squashed(answer), squashed(given + wanted_unit)):
         return True
     exact, approx, rounded = (part.strip() for part in given.rpartition("\\approx"))
     if approx and "\\approx" not in wanted:
