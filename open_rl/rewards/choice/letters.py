@@ -25,7 +25,10 @@ _NO_PICK = re.compile(
     rf"|\b(?i:(?:incorrect|wrong) (?:answer|option|choice)(?: is:?|:))\s{{1,2}}{_LABEL}"
     r"|\b(?P<name>(?i:vitamin|hepatitis|type|group)) [A-Z] or [A-Z]\b(?!\)|\. (?P=name))"
 )
-ADVERB = r"(?:(?:clearly|definitely|indeed|probably|therefore|(?:most )?likely|either) )?"
+ADVERB = (
+    r"(?:(?:certainly|clearly|definitely|indeed|obviously|probably|simply|therefore|thus"
+    r"|(?:most )?likely|either) )?"
+)
 # The words that come before an answer, and those that come after one.
 STATES = (
     r"(?i:\b(?:answer|(?:correct|right|best|final|my) (?:option|choice))"

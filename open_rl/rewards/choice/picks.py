@@ -29,11 +29,13 @@ _ENDS = (
 _STATED = re.compile(letters.STATES + _NAMED)
 _ENDORSED = re.compile(rf"(?:^|(?<=[.!;,:] )|(?<=think )){_NAMED}(?={letters.ENDORSES})", re.M)
 _ASSERTED = re.compile(
-    rf"(?:^|[.!,:=] |'s |\b(?:is|are|was|were|be|say|equals|[Ss]o) |(?<={MARK}) but )"
+    rf"(?:^(?:#### )?|[.!,:=] |'s |\b(?:is|are|was|were|be|say|equals|[Ss]o) |(?<={MARK}) but )"
     rf"{letters.ADVERB}{_NAMED}{_ENDS}"
     rf"|^{_NAMED}(?= (?:is|are|was|were) the\b)",
     re.M,
 )
+_STATED_OTHER = re.compile(rf"{letters.STATES}(?:(?!{MARK})\S){{1,200}}(?:$|(?<=[.!]) )", re.M)
+_DIGIT = re.compile(r"\d")
 _CLAUSE_END = re.compile(_ENDS, re.M)
 _LAST_CLAUSE = re.compile(r"(?s:.*(?:[.!?;,\n]| so | but ))?(.*)")
 _DENIAL = re.compile(
@@ -101,7 +103,7 @@ class _Reading:
     def __init__(self, answer: str, options: dict[str, str]) -> None:
         text = _ENCLOSED.sub(lambda found: _as_letter(found, options), answer)
         text = plain(re.sub(r"\\boxed|<answer>", " Answer: ", text))
-        self._marker = OptionMarker(options)
+        self._options, self._marker = options, OptionMarker(options)
         self._longest_option = max(map(len, options.values()), default=0)
         # Letters are read from the first of these, and the texts of options from the second.
         self._lettered = letters.without_false_picks(self._marker.mark_lettered(text))
@@ -136,9 +138,18 @@ class _Reading:
         return {found[1] for found in mentions}.union(*map(self._text_beside, mentions))
 
     def asserted(self) -> set[str]:
-        """Prose such as "It is Paris" picks every option that it names and does not rule out."""
-        picked = self._by_text(self._undenied(_ASSERTED))
-        return picked and picked | self._not_ruled_out(self._marked)
+        """Prose such as "It is Paris" picks every option that it names and does not rule out.
+
+        It picks none if the reply states an answer that is no option, or goes on to another number.
+        """
+        assertions = self._undenied(_ASSERTED)
+        if not assertions or self._undenied(_STATED_OTHER):
+            return set()
+        picked = self._by_text(assertions)
+        is_number = any(_DIGIT.search(self._options.get(letter, "")) for letter in picked)
+        if is_number and _DIGIT.search(self._marked, max(found.end() for found in assertions)):
+            return set()
+        return picked | self._not_ruled_out(self._marked)
 
     def _not_ruled_out(self, marked: str) -> set[str]:
         return {found[1] for found in letters.mentioned(self._with_letters(marked))}
