@@ -153,6 +153,11 @@ def test_brackets_in_prose_or_in_a_string_are_not_nesting():
     assert parse_columns(row) == row
 
 
+def test_a_cell_of_escaped_quotes_is_scanned_once():
+    row = {"question": "q", "notes": "[" + r"{\"a\": 1}," * 100_000 + "]"}
+    assert parse_columns(row) == row
+
+
 def test_a_call_whose_arguments_cannot_be_pickled_fails_and_the_worker_lives():
     worker = Worker("list", "builtins:list", [7])
     try:

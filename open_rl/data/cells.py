@@ -27,7 +27,8 @@ _LITERAL_TOKEN = re.compile(
     rf"|(?P<value>[bu]?(?:{_STRING})|{_NUMBER}|\w++)"
     r"|\S"
 )
-_BRACKET = re.compile(rf"{_STRING}|([\[{{])|([\]}}])")
+# An escaped quote is passed over, or each would begin a search to the end of the text.
+_BRACKET = re.compile(rf"\\.|{_STRING}|([\[{{])|([\]}}])")
 
 
 class ListCell(str):
