@@ -114,6 +114,13 @@ def test_quoted_cells_of_several_lines_stay_whole(delimiter, tmp_path):
     assert [list(row.values()) for row in read(tmp_path / "a.csv")] == rows
 
 
+@pytest.mark.parametrize("table", ["name\tage\nBob\t3\nWho is it?", "a\tb\tc\td\ne\tf"])
+def test_a_table_inside_a_cell_of_a_tsv_stays_whole(table, tmp_path):
+    rows = [{"id": "1", "question": table, "answer": "Bob"}]
+    pd.DataFrame(rows).to_csv(tmp_path / "a.tsv", sep="\t", index=False)
+    assert read(tmp_path / "a.tsv") == rows
+
+
 @pytest.mark.parametrize(
     "lines",
     [
@@ -155,8 +162,10 @@ LINES = "A. Rome\nB. Paris\nC. Oslo"
         },
         {"A": "Rome", "B": "Paris", "C": "Oslo", "D": "", "answer": "B"},
         {"option_a": "Rome", "option_b": "Paris", "option_c": "Oslo", "answer": "B"},
+        {"choices": [*CITIES, None, ""], "answer": "B"},
+        {"options": [{"key": "ABC"[i], "value": t} for i, t in enumerate(CITIES)], "answer": "B"},
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_the_prompt_shows_the_options_under_the_letters_that_are_judged(columns):
     row = {"question": "Which?", **columns}
@@ -243,6 +252,7 @@ def test_a_text_that_is_written_to_be_continued_stays_plain(text):
     [
         ({"context": "It is red. ", "question": "Colour?"}, "It is red.\n\nColour?"),
         ({"Passage": "It is red.", "question": "It is red. Colour?"}, "It is red. Colour?"),
+        ({"context": ["It is red.", "Very."], "question": "Hue?"}, "It is red.\n\nVery.\n\nHue?"),
         ({"context": {"id": 7}, "question": "Colour?"}, "Colour?"),
         (
             {"article": "It is red.", "question": "Colour?", "options": ["red", "blue"]},

@@ -62,7 +62,10 @@ class Chatty(Env):
 
 class Toolbox(Env):
     def reset(self, row):
-        self.room, self.tools = "hall", [self.look, self.go]
+        self.room, self.tools = "hall", [self.look, self.go, self.add]
+
+    def add(self, a: int, b: int):
+        return a + b
 
     def look(self) -> str:
         return self.room
@@ -229,3 +232,10 @@ def test_episodes_that_began_differently_are_not_compared(checked, model, tmp_pa
         assert episode.status == ("abstained" if odd else "trained")
         assert ("different problems" in (episode.score.error or "")) == odd
     assert len({episode.prompt[0]["content"] for episode in played}) == 2
+
+
+def test_a_passage_is_left_for_the_env_to_show(model, tmp_path):  # noqa: F811
+    rows = [{"question": "Which?", "context": "It is 4.", "answer": 4, "varies": False}]
+    (task,) = scripted.plan_for(tmp_path, model, MOODY, rows, env="MINE:Moody").train
+    assert task.prompt == [{"role": "user", "content": "Which?"}]
+    assert task.columns["context"] == "It is 4."

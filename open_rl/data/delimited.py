@@ -84,7 +84,8 @@ def _records(
         try:
             for cells in csv.reader(lines, **options):  # type: ignore[arg-type]
                 may_be_joined = len(taken) > 1 or 0 < len(cells) < len(header.names)
-                if may_be_joined and _are_swallowed_rows(taken, header):
+                is_whole = len(cells) == len(header.names)
+                if may_be_joined and _are_swallowed_rows(taken, header, is_whole):
                     raise csv.Error("a quote opens here and closes in another cell")
                 yield number, cells
                 number += len(taken)
@@ -111,17 +112,22 @@ def _fit_the_header(lines: list[str], header: _Header) -> bool:
     return all(len(row) == width > 1 for row in rows)
 
 
-def _are_swallowed_rows(lines: list[str], header: _Header) -> bool:
-    """Tell rows that two stray quotes have joined from a cell that really has several lines."""
+def _are_swallowed_rows(lines: list[str], header: _Header, is_whole: bool) -> bool:
+    """Tell rows that two stray quotes have joined from a cell that really has several lines.
+
+    With `is_whole`, the lines make one row that has a cell for each column.
+    """
     if not _fit_the_header(lines, header):
         return False
+    rows = [header.split(line) for line in lines if line.strip()]
     if header.delimiter == "\t":
-        return True
+        # The quotes of a table inside a cell leave its first or last line too wide or too narrow.
+        return len(rows[0]) == len(rows[-1]) == len(header.names) or not is_whole
     # Prose has commas too, but with a space or thousands after them, and they form no columns.
     text = "".join(lines)
     if _THOUSANDS.search(text) or (f"{header.delimiter} " in text and not header.padded):
         return False
-    columns = zip(*(header.split(line) for line in lines if line.strip()), strict=True)
+    columns = zip(*rows, strict=True)
     return any(
         all(shape.fullmatch(cell.strip('" ')) for cell in column)
         for column in columns

@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from open_rl.data.cells import column, decoded, is_blank
@@ -93,18 +93,16 @@ def _given_options(row: Mapping[str, Any]) -> Any:
         and lettered
         and _is_letter(column(row, "ground_truth", "answer", "answerkey"))
     ):
-        texts = [row[name] for name in lettered]
-        while texts and is_blank(texts[-1]):
-            texts.pop()
-        return texts or None
-    if (
-        value
-        and isinstance(value, list)
-        and all(isinstance(v, dict) and "text" in v for v in value)
-    ):
-        labels = [option["label"] for option in value if "label" in option]
-        return {"text": [option["text"] for option in value], "label": labels or None}
-    return value
+        value = [row[name] for name in lettered]
+    if not isinstance(value, list):
+        return value
+    # A table pads the rows that have fewer options than others.
+    value = list(dropwhile(is_blank, reversed(value)))[::-1]
+    for label, text in (("label", "text"), ("key", "value")):
+        if value and all(isinstance(option, dict) and text in option for option in value):
+            labels = [option[label] for option in value if label in option]
+            return {"text": [option[text] for option in value], "label": labels or None}
+    return value or None
 
 
 def _is_letter(answer: Any) -> bool:

@@ -49,8 +49,10 @@ def has_prompt(columns: Mapping[str, Any]) -> bool:
     return _first_filled(columns, PROMPT_COLUMNS) is not None
 
 
-def parse_prompt(columns: Mapping[str, Any], config: DataConfig) -> Prompt:
+def parse_prompt(columns: Mapping[str, Any], config: DataConfig, has_env: bool = False) -> Prompt:
     """What the model is asked, in training with rewards."""
+    if has_env:  # The env has the row, and finding the passage may be the task that it sets.
+        columns = {name: value for name, value in columns.items() if name not in _PASSAGE_COLUMNS}
     column, prompt = _parse_prompt_column(columns, config, PROMPT_COLUMNS)
     if not isinstance(prompt, str):
         # Datasets that also serve for SFT end in the reference reply, which would give it away.
@@ -164,6 +166,8 @@ def _parse_prompt_column(
 def _after_passage(question: str, columns: Mapping[str, Any]) -> str:
     """Put the text that a question is about before it, unless the question already quotes it."""
     passage = columns.get(_first_filled(columns, _PASSAGE_COLUMNS) or "")
+    if all(isinstance(part, str) for part in _as_list(passage)):
+        passage = "\n\n".join(_as_list(passage))
     if not isinstance(passage, str) or passage.strip() in question:
         return question
     return f"{passage.strip()}\n\n{question}"

@@ -83,7 +83,7 @@ class TaskReader:
             system = self.config.system_prompt
             task.prompt = [{"role": "system", "content": system}] if system else []
             return ""
-        task.prompt = rows.parse_prompt(task.columns, self.config)
+        task.prompt = rows.parse_prompt(task.columns, self.config, self.prompt_is_optional)
         _require_short(task.prompt, task.columns)
         if isinstance(task.prompt, str):
             task.opens_reasoning = bool(unclosed_reasoning(task.prompt))

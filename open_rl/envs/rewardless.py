@@ -11,7 +11,8 @@ from typing import Any
 
 from open_rl.envs.env import Env, Tool
 
-_LITERALS = (ast.Constant, ast.JoinedStr, ast.List, ast.Tuple, ast.Dict, ast.ListComp, ast.Compare)
+_LITERALS = (ast.Constant, ast.JoinedStr, ast.List, ast.Tuple, ast.Dict, ast.ListComp)
+_PLAIN_VALUES = (*_LITERALS, ast.Compare, ast.BinOp)
 _PLAIN_TYPES = ("str", "int", "float", "bool", "list", "dict", "None")
 
 
@@ -103,7 +104,7 @@ def _is_plain_tool(tool: Any) -> bool:
     declared = ast.unparse(definition.returns) if definition and definition.returns else ""
     if declared.partition("[")[0] in _PLAIN_TYPES:
         return not _builds_a_reward(tool)
-    return _always_returns(tool, lambda v: isinstance(v, _LITERALS) or _is_bare_feedback(v))
+    return _always_returns(tool, lambda v: isinstance(v, _PLAIN_VALUES) or _is_bare_feedback(v))
 
 
 def _may_offer_other_tools(env: Env) -> bool:
