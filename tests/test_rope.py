@@ -66,6 +66,7 @@ def test_trainer_sampler_and_export_keep_every_setting(spelling, tiny_model, tmp
     assert reference.gap(model, Episode(prompt, episode.reply_ids, logprobs.detach())) < 1e-4
 
     save_state_dict(tmp_path / "step1" / "model_and_optim", {"model": policy.state_dict()})
+    (tmp_path / "step1" / ".metadata.json").write_text("{}")  # The trainer writes this file last.
     save_description(source, tmp_path / "description")
     export_checkpoint(tmp_path / "step1", tmp_path / "description", tmp_path / "hf", "float32")
     assert reference.gap(reference.load(tmp_path / "hf"), episode) < 1e-4
