@@ -1,5 +1,6 @@
 """The folder of a run: its layout, its format version, and who may write to it."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -52,6 +53,7 @@ class RunDir:
         self.exports = self.path / "exports"
         self.nodes = self.path / "nodes"
         self.earlier = self.path / "earlier"
+        self.solved = self.path / "solved.json"
 
     def saved_checkpoints(self) -> dict[int, Path]:
         """By step, oldest first. A checkpoint gets its name only once it has been written."""
@@ -64,6 +66,14 @@ class RunDir:
         if newest:
             way_on = f"resume from {older[-1].name}" if older[-1] else "start again"
             require_intact(newest, f". Restore it, or move it away to {way_on}")
+
+    def is_last_step(self, step: int, config: Config) -> bool:
+        """Return whether a run of `config` ends at this step, as planned or as solved."""
+        solved = self.solved.is_file() and self.solved.read_text() == _solved_note(step, config)
+        return solved or step == config.steps
+
+    def note_solved(self, step: int, config: Config) -> None:
+        write_whole(self.solved, _solved_note(step, config))
 
     def resumed(self, config: Config) -> Config:
         """Return `config` with the ratio that this run began with, unless it names one itself.
@@ -177,6 +187,12 @@ class RunDir:
                 if path.exists():
                     path.rename(aside / path.name)
         say(f"{self.path} has no checkpoint. The results of its earlier steps are now in {aside}.")
+
+
+def _solved_note(step: int, config: Config) -> str:
+    """Under other settings, such as a higher `curriculum.retire_after`, the run may go on."""
+    digest = hashlib.sha256(config.model_dump_json(exclude={"run_dir"}).encode()).hexdigest()
+    return json.dumps({"step": step, "config": digest}) + "\n"
 
 
 @contextmanager

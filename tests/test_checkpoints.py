@@ -97,10 +97,13 @@ def test_a_failed_write_ends_the_run_and_costs_no_checkpoint(
 def test_a_checkpoint_over_the_quota_takes_the_room_of_the_oldest_rollouts(
     background, fit, tmp_path, monkeypatch
 ):
-    write, files = filesystem._write_items, [step_file(tmp_path / "rollouts", n) for n in (9, 10)]
+    write, files = (
+        filesystem._write_items,
+        [step_file(tmp_path / "rollouts", n) for n in (8, 9, 10)],
+    )
 
     def within_quota(*arguments):
-        if files[0].exists():
+        if files[1].exists():
             raise OSError(122, "Disk quota exceeded")
         return write(*arguments)
 
@@ -108,7 +111,11 @@ def test_a_checkpoint_over_the_quota_takes_the_room_of_the_oldest_rollouts(
     for file in files:
         write_whole(file, bytes(4_000_000))
     kept = fit(6, every=2, keep=1, background=background, rollouts=tmp_path / "rollouts")
-    assert kept == ["rollouts", "step6"] and [file.exists() for file in files] == [False, True]
+    assert kept == ["rollouts", "step6"] and [file.exists() for file in files] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_any_error_saves_unless_it_cuts_an_update_short(fit, tmp_path, monkeypatch):

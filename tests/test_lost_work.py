@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import live
 import tiny
 from open_rl import cli, load_config, make_plan
+from open_rl.config.file import dump_config
 from open_rl.episode import Episode, Group, Score, Task
 from open_rl.errors import NoSignalError, RunDirError
 from open_rl.inputs import Inputs
@@ -117,10 +118,11 @@ def test_a_step_whose_surrogate_fails_is_repeated_exactly(finished, tiny_model, 
 
 
 def test_a_surrogate_that_fails_on_one_rank_saves_on_all(tiny_model, tmp_path):
-    action = "1 / (1 - int(os.environ['RANK']))"
+    """It fails in its backward pass, since it changes a tensor that the gradient needs."""
+    action = "ratio = ratio.exp().mul_(2) if os.environ['RANK'] == '1' else ratio"
     config = write_run(tmp_path, tiny_model(), action, data={"eval": None})
     result = tiny.open_rl("train", config, "resources.ranks=2", status=1)
-    assert "ZeroDivisionError" in result.stderr and saved(tmp_path) == [2]
+    assert "surrogate failed in the backward pass" in result.stderr and saved(tmp_path) == [2]
 
 
 def test_a_reward_that_keeps_failing_uses_up_no_step_and_no_prompt(tiny_model, tmp_path):
@@ -137,7 +139,9 @@ def test_a_reward_that_keeps_failing_uses_up_no_step_and_no_prompt(tiny_model, t
 
 def test_a_solved_task_ends_well(tiny_model, tmp_path):
     config, run = write_run(tmp_path, tiny_model(), reward="learnt", steps=50), tmp_path / "run"
-    said = tiny.open_rl("train", config, "rollout.max_empty_steps=2", "rollout.save_every=2").stdout
+    command = ("train", config, "rollout.max_empty_steps=2", "rollout.save_every=2")
+    said = tiny.open_rl(*command).stdout
+    assert tiny.open_rl(*command).stdout.startswith("Finished 4 steps")
     assert "The task is solved" in said and "eval at step 4" in said and "Finished 4 steps" in said
     assert json.loads((run / "hf/open_rl.json").read_text())["checkpoint"] == "step4"
     names = sorted(file.name for file in (run / "rollouts").glob("step*"))
@@ -153,6 +157,8 @@ def test_a_solved_task_ends_well(tiny_model, tmp_path):
         ([1, 2], Score(1), False),
         ([0, 1], Score(1, wrong=True), False),
         ([0, 1], Score(None), False),
+        ([1, 0], Score(1, {"format": 1, "accuracy": 0}), False),
+        ([1, 0], Score(2, {"format": 1, "accuracy": 1}), True),
     ],
 )
 def test_only_full_rewards_count_as_solved(before, score, solved):
@@ -162,7 +168,9 @@ def test_only_full_rewards_count_as_solved(before, score, solved):
         parts = (groups, {}) if status == "trained" else ({}, groups)
         return watch.note(StepGroups(*parts, Cursor()), step_metrics([groups[0]], 1))
 
-    watch = EmptySteps(tiny.config(rollout={"max_empty_steps": 2}))
+    watch = EmptySteps(
+        tiny.config(rollout={"max_empty_steps": 2}, reward=["a.py:format", "a.py:accuracy"])
+    )
     assert note(map(Score, before), "trained") is note([score] * 2, "equal_rewards") is None
     if solved:
         assert "earned the full reward" in note([score] * 2, "equal_rewards")
@@ -214,6 +222,12 @@ def test_a_checkpoint_without_checksums_exports_unless_it_is_cut(copy, tmp_path)
     assert "step4 does not load" in error_of("export", run, tmp_path / "cut")
 
 
+def test_a_run_whose_last_checkpoint_was_moved_away_takes_its_steps_again(copy, finished):
+    shutil.rmtree(copy[0] / "checkpoints/step4")
+    said = tiny.open_rl("train", finished[0], f"run_dir={copy[0]}").stdout
+    assert "Resuming from step 2" in said and "Finished 4 steps" in said
+
+
 def test_a_run_with_no_checkpoint_keeps_its_earlier_results(copy, finished):
     run = RunDir(copy[0])
     shutil.rmtree(run.checkpoints), shutil.rmtree(run.hf)
@@ -226,9 +240,11 @@ def test_a_run_with_no_checkpoint_keeps_its_earlier_results(copy, finished):
 
 
 def test_a_run_keeps_the_ratio_that_it_began_with(copy):
+    """The folder is made to look as 0.5.0 left it, with the default surrogate and its old ratio."""
     run, resume, error_of = copy
-    saved_config = run / "config.yaml"
-    saved_config.write_text(saved_config.read_text().replace("to: trainer", "to: sampler"))
+    saved_config, resume = run / "config.yaml", (*resume, "objective.surrogate=clip")
+    old = ["objective.surrogate=clip", "objective.ratio_to=sampler"]
+    saved_config.write_text(dump_config(load_config(saved_config, old)))
     (run / "inputs.json").unlink()
     assert "ratio_to was 'sampler'" in error_of(*resume, "objective.ratio_to=trainer")
     assert "Resuming from step 4" in tiny.open_rl("train", *resume[1:]).stdout

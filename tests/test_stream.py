@@ -247,14 +247,14 @@ def test_a_stream_whose_prompts_have_all_retired_still_fills_its_step():
 class Failing(Scripted):
     """Its reward fails whenever `fails` says so of the task and the number of the call."""
 
-    def __init__(self, fails):
+    def __init__(self, fails, error="it is down"):
         super().__init__()
-        self.fails, self.calls = fails, 0
+        self.fails, self.calls, self.error = fails, 0, error
 
     async def score(self, task, episodes, max_tokens):
         self.calls += 1
         if self.fails(int(task.prompt_ids[0]), self.calls):
-            return [Score(error="it is down") for _ in episodes]
+            return [Score(error=self.error) for _ in episodes]
         return [Score(i) for i in range(len(episodes))]
 
 
@@ -272,6 +272,25 @@ def test_an_outage_of_the_reward_costs_no_step_and_no_prompt(outage, staleness, 
     assert sorted(draw for step in steps for draw in step.kept) == list(range(24))
     assert max(metrics_of(step)["staleness/max"] for step in steps) <= staleness
     assert ["it is down" in notice for notice in sampler.notices] == [True] * (len(outage) > 1)
+
+
+def test_a_reward_that_starts_returning_none_is_waited_for(no_delays):
+    config = RolloutConfig(prompts_per_step=3, samples_per_prompt=2)
+    steps = train(Failing(lambda _, call: 9 <= call < 60, error=None), config, 8)
+    assert sorted(draw for step in steps for draw in step.kept) == list(range(24))
+
+
+def test_a_reward_that_fails_on_some_replies_is_no_outage(no_delays):
+    class Picky(Scripted):
+        async def generate(self, prompt_ids, sampling, seed, home):
+            return Episode(prompt_ids, [seed % 6], [0], policy_versions=(self.version,) * 2)
+
+        async def score(self, task, episodes, max_tokens):
+            fails = any(episode.reply_ids[0] == 1 for episode in episodes)
+            return [Score(error="unparsed") if fails else Score(i) for i in range(len(episodes))]
+
+    config = RolloutConfig(prompts_per_step=1, samples_per_prompt=2, max_staleness=0)
+    assert all(step.kept for step in train(Picky(), config, 60))
 
 
 @pytest.mark.parametrize("prompts", [1, 3])

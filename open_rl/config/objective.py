@@ -14,30 +14,41 @@ from pydantic import (
 from open_rl.config.section import Options, Section, Text
 from open_rl.errors import nearest
 
-# CISPO and SAPO weight stale tokens in their own way, so their ratio is to the sampler, uncapped.
-_OWN_CORRECTION = {"ratio_to": "sampler", "max_importance_weight": None}
 # Each preset lists what it changes of the defaults below.
 PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {},
     "grpo": {"clip_high": 0.2, "normaliser": "sample"},
     "dr_grpo": {"clip_high": 0.2, "normaliser": "constant", "advantages": "centred"},
-    "cispo": {"surrogate": "cispo", "clip_low": 1, "clip_high": 4, **_OWN_CORRECTION},
+    "cispo": {"surrogate": "cispo", "clip_low": 1, "clip_high": 4, "max_importance_weight": None},
     "gspo": {
         "surrogate": "gspo",
         "clip_low": 3e-4,
         "clip_high": 4e-4,
         "normaliser": "sample",
+        "ratio_to": "trainer",
         "minibatches": 4,
     },
-    "sapo": {"surrogate": "sapo", "normaliser": "sample", **_OWN_CORRECTION},
+    "sapo": {"surrogate": "sapo", "normaliser": "sample", "max_importance_weight": None},
     "rloo": {"surrogate": "reinforce", "normaliser": "constant", "advantages": "leave_one_out"},
     "distill": {"surrogate": "reinforce", "advantages": "none"},
-    "sft": {"surrogate": "likelihood", "ratio_to": "sampler"},
+    "sft": {"surrogate": "likelihood"},
 }
 _ONLY_FOR_SAMPLES = """
     surrogate dual_clip tau_positive tau_negative ratio_to correction correction_level
     mask_truncated minibatches epochs
 """.split()  # noqa: SIM905
+
+
+def _preset(name: str, surrogate: object = None) -> dict[str, Any]:
+    """Return what the preset changes of the defaults, when it is used with this surrogate.
+
+    CISPO, SAPO and a user's function treat stale tokens in their own way. A ratio to the trainer
+    would hide staleness from them, so theirs is to the sampler.
+    """
+    preset = PRESETS.get(name, {})
+    if (surrogate or preset.get("surrogate", "clip")) in ("clip", "gspo", "reinforce"):
+        return dict(preset)
+    return {"ratio_to": "sampler"} | preset
 
 
 class ObjectiveConfig(Section):
@@ -69,7 +80,7 @@ class ObjectiveConfig(Section):
         value = {"name": value} if isinstance(value, str) else value
         if not isinstance(value, dict):
             return value
-        preset = dict(PRESETS.get(str(value.get("name")), {}))
+        preset = _preset(str(value.get("name")), value.get("surrogate"))
         # CISPO and SAPO bound the importance weight themselves only while it is their ratio.
         if value.get("ratio_to") == "trainer" or value.get("correction") == "mask":
             preset.pop("max_importance_weight", None)
@@ -114,7 +125,7 @@ class ObjectiveConfig(Section):
     def departs_in(self, key: str) -> bool:
         """Whether the key has another value than the preset gives it."""
         default = type(self).model_fields[key].default
-        return getattr(self, key) != PRESETS[self.name].get(key, default)
+        return getattr(self, key) != _preset(self.name, self.surrogate).get(key, default)
 
     @property
     def max_ratio(self) -> float | None:

@@ -11,6 +11,11 @@ class EmptySteps:
         self._limit = config.rollout.max_empty_steps
         goal = config.curriculum.solved_reward if config.curriculum else None
         self._goal = config.eval.pass_reward if goal is None else goal
+        # A total of 1 may be for format alone, with no right answer. So unless the user has named
+        # the goal, each part whose meaning is unknown must be above 0.
+        is_named = goal is not None or "pass_reward" in config.eval.model_fields_set
+        own = {r.label for r in config.reward if ":" in r.name and r.weight > 0} | {"env"}
+        self._must_be_positive = set() if is_named else own
         # The reward that counts as solved in each dataset: the goal, or the best seen above it.
         self._full_rewards: dict[str, float] = {}
         self._empty = self._solved = 0
@@ -22,7 +27,7 @@ class EmptySteps:
             known = self._full_rewards.get(group.task.dataset, self._goal)
             judged = (reward for reward in group.rewards if reward is not None)
             self._full_rewards[group.task.dataset] = max([known, *judged])
-        solved = not groups.kept and "reward/mean" in metrics and all(map(self._passes, everything))
+        solved = not groups.kept and all(map(self._passes, everything))
         self._empty = 0 if groups.kept else self._empty + 1
         self._solved = self._solved + 1 if solved else 0
         if self._empty < self._limit:
@@ -40,10 +45,15 @@ class EmptySteps:
         )
 
     def _passes(self, group: Group) -> bool:
-        """Return whether each judged reply is right. A reward for format alone can reach 1 too."""
-        judged = sum(reward is not None for reward in group.rewards)
-        wrong = any(episode.score.wrong for episode in group.episodes)
-        return not wrong and group.passes(self._full_rewards[group.task.dataset]) == judged
+        """Return whether most replies were judged, and each of those has the full reward."""
+        scores = [episode.score for episode in group.episodes if episode.score.reward is not None]
+        parts = (score.parts.get(name) for score in scores for name in self._must_be_positive)
+        return (
+            2 * len(scores) > len(group.episodes)
+            and group.passes(self._full_rewards[group.task.dataset]) == len(scores)
+            and not any(score.wrong for score in scores)
+            and all(part is None or part > 0 for part in parts)
+        )
 
     def _cause(self, metrics: dict[str, float]) -> str:
         if metrics["samples/dropped_truncated"]:

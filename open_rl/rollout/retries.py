@@ -14,6 +14,8 @@ from open_rl.rollout.player import Player
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
 # A probe can fail by chance, or take longer than the whole wait, so one failure proves little.
 _LEAST_PROBES = 3
+# The user is told once this many groups in a row have got no reward.
+_FAILURES_TO_TELL = 8
 
 
 @dataclass
@@ -21,6 +23,7 @@ class _Dataset:
     """What is known of the reward and the environment that one dataset uses."""
 
     successes: int = 0
+    failures_in_a_row: int = 0
     failed_probes: int = 0
     # The latest task that got a reward. If it fails too, the fault is not in a row.
     good_task: Task | None = None
@@ -32,36 +35,53 @@ class Retries:
 
     The group stays in flight meanwhile, so the stream stalls and an outage uses up no steps. A
     group that fails twice while others succeed has a fault of its own, and is given up.
+
+    With `needs_rewards`, a group whose rewards are all None also counts as failed, once its dataset
+    has had any. A reward function that catches its own errors returns None in an outage.
     """
 
     def __init__(
-        self, player: Player, tasks: Sequence[Task], seconds: float, tell: Callable[[str], None]
+        self,
+        player: Player,
+        tasks: Sequence[Task],
+        seconds: float,
+        tell: Callable[[str], None],
+        *,
+        needs_rewards: bool = False,
     ) -> None:
         self._player, self._tasks, self._seconds, self._tell = player, tasks, seconds, tell
+        self._needs_rewards = needs_rewards
         self._datasets: dict[str, _Dataset] = defaultdict(_Dataset)
         self._random = random.Random(0)
 
     def accept(self, group: Group) -> bool:
         """Record a finished group, and return False if it must go to `retry`."""
-        if all(episode.score.failed for episode in group.episodes):
-            return False
-        dataset = self._datasets[group.task.dataset]
-        dataset.successes, dataset.good_task = dataset.successes + 1, group.task
-        return True
+        name, dataset = group.task.dataset, self._datasets[group.task.dataset]
+        failed = all(episode.score.failed for episode in group.episodes)
+        if self._needs_rewards and not failed and set(group.rewards) == {None}:
+            if not dataset.successes:
+                return True
+            failed = True
+        if not failed:
+            dataset.successes, dataset.good_task = dataset.successes + 1, group.task
+        dataset.failures_in_a_row = dataset.failures_in_a_row + 1 if failed else 0
+        if dataset.failures_in_a_row == _FAILURES_TO_TELL:
+            self._tell(f"No reply of {name} gets a reward. Waiting and retrying: {_cause(group)}")
+        return not failed
 
-    async def retry(self, group: Group, seed: Sequence[int]) -> Group:
+    async def retry(self, group: Group) -> Group:
         """Return the group that takes the place of one that failed. Raise if the outage lasts."""
         dataset, retried = self._datasets[group.task.dataset], False
         while True:
             failed_probes = dataset.failed_probes
-            await self._wait_for_a_success(group, seed)
+            await self._wait_for_a_success(group)
             if retried and dataset.failed_probes == failed_probes:
                 return group
-            group, retried = await self._play(group.task, seed), True
+            group, retried = await self._play(group.task), True
             if self.accept(group):
                 return group
 
-    async def _wait_for_a_success(self, failed: Group, seed: Sequence[int]) -> None:
+    async def _wait_for_a_success(self, failed: Group) -> None:
         name, dataset = failed.task.dataset, self._datasets[failed.task.dataset]
         successes, start, probes = dataset.successes, time.monotonic(), 0
         async with dataset.probing:
@@ -72,25 +92,22 @@ class Retries:
                         f"no reply of {name} has got a reward for {waited:.0f} s "
                         f"(rollout.retry_seconds): {_cause(failed)}"
                     )
-                if probes == _LEAST_PROBES:
-                    self._tell(
-                        f"No reply of {name} gets a reward. Waiting and retrying for up to "
-                        f"{self._seconds:g} s: {_cause(failed)}"
-                    )
                 await asyncio.sleep(min(_FIRST_DELAY * 2 ** min(probes, 10), _LONGEST_DELAY))
                 if dataset.successes == successes:
-                    probe = await self._play(dataset.good_task or self._any_task(name), seed)
+                    probe = await self._play(dataset.good_task or self._any_task(name))
+                    probes += 1
                     if not self.accept(probe):
-                        failed, probes = probe, probes + 1
-                        dataset.failed_probes += 1
+                        failed, dataset.failed_probes = probe, dataset.failed_probes + 1
 
     def _any_task(self, dataset: str) -> Task:
         return self._random.choice([task for task in self._tasks if task.dataset == dataset])
 
-    async def _play(self, task: Task, seed: Sequence[int]) -> Group:
-        return await (await self._player.start(task, seed))
+    async def _play(self, task: Task) -> Group:
+        """Each try has a new seed, since the reward may have failed on one particular reply."""
+        return await (await self._player.start(task, [self._random.getrandbits(64)]))
 
 
 def _cause(group: Group) -> str:
-    errors = (episode.score.error for episode in group.episodes)
-    return f"on {group.task.origin}, {next(filter(None, errors), 'it timed out')}"
+    scores = [episode.score for episode in group.episodes]
+    silent = "it timed out" if any(score.timed_out for score in scores) else "every reward is None"
+    return f"on {group.task.origin}, {next(filter(None, (s.error for s in scores)), silent)}"

@@ -3,7 +3,7 @@
 import asyncio
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ import numpy as np
 from open_rl.batch import RankBatch, rank_batches
 from open_rl.cluster.nodes import Node
 from open_rl.envs.turns import Limits
-from open_rl.episode import Group, Task
+from open_rl.episode import Group
 from open_rl.errors import ActorError
 from open_rl.plan import Plan
 from open_rl.rollout.actor_pool import ActorPool
@@ -164,16 +164,16 @@ class RolloutService:
         tasks = [task for tasks in self._plan.eval.values() for task in tasks]
         retries = Retries(player, tasks, self._config.rollout.retry_seconds, self._notices.tell)
 
-        async def start(row: int, task: Task) -> asyncio.Task[Group]:
-            seed = (self._config.seed, 1, row)
-            return asyncio.create_task(finish(await player.start(task, seed), seed))
-
-        async def finish(job: asyncio.Task[Group], seed: Sequence[int]) -> Group:
+        async def settled(job: asyncio.Task[Group]) -> Group:
             group = await job
-            return group if retries.accept(group) else await retries.retry(group, seed)
+            return group if retries.accept(group) else await retries.retry(group)
 
+        seed = self._config.seed
         jobs = {
-            name: [await start(row, task) for row, task in enumerate(tasks)]
+            name: [
+                asyncio.create_task(settled(await player.start(task, (seed, 1, row))))
+                for row, task in enumerate(tasks)
+            ]
             for name, tasks in self._plan.eval.items()
         }
         played = {name: await asyncio.gather(*jobs[name]) for name in jobs}

@@ -56,7 +56,13 @@ class RolloutStream:
         cursor: Cursor,
         tell: Callable[[str], None],
     ) -> None:
-        self._retries = Retries(player, tasks, config.rollout.retry_seconds, tell)
+        self._retries = Retries(
+            player,
+            tasks,
+            config.rollout.retry_seconds,
+            tell,
+            needs_rewards=config.objective.uses_rewards,
+        )
         self._player, self._tasks, self._order = player, tasks, order
         self._run, self._config = config, config.rollout
         self._step, self._next_draw = cursor.step, cursor.next_draw
@@ -100,16 +106,13 @@ class RolloutStream:
                 self._next_draw += 1
             draw = self._redo[0] if self._redo else self._next_draw
             task = self._tasks[self._order[draw]]
-            job = await self._player.start(task, self._seed(draw))
+            job = await self._player.start(task, (self._run.seed, 0, draw))
             if self._redo:
                 self._redo.popleft()
             else:
                 self._next_draw += 1
             self._begun_at[draw] = self._player.sampler.version
             self._watch(draw, job, retried=False)
-
-    def _seed(self, draw: int) -> tuple[int, int, int]:
-        return (self._run.seed, 0, draw)
 
     def _watch(self, draw: int, job: asyncio.Task[Group], *, retried: bool) -> None:
         self._jobs.add(job)
@@ -122,8 +125,7 @@ class RolloutStream:
             return
         group = job.result()
         if not (retried or self._retries.accept(group)):
-            retry = asyncio.create_task(self._retries.retry(group, self._seed(draw)))
-            self._watch(draw, retry, retried=True)
+            self._watch(draw, asyncio.create_task(self._retries.retry(group)), retried=True)
         elif select(group, self._run):
             self._kept[draw] = group
         else:

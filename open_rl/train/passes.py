@@ -117,17 +117,32 @@ class Passes:
             totals = self._sum(tokens, episodes) if whole_episodes is None else whole_episodes
             tokens.episode_log_ratios = totals[to_device(episodes, self._device)]
         weight = to_device(weights[episodes], self._device).to(tokens.logprobs.dtype)
+        # The loss is differentiated apart from the policy, so that a user's surrogate cannot fail
+        # between two of FSDP's collectives.
+        outputs = (tokens.logprobs, tokens.entropy)
+        leaves = [output.detach().requires_grad_(output.requires_grad) for output in outputs]
+        tokens.logprobs, tokens.entropy = leaves
         try:
-            terms = self._loss(tokens)
+            sums = {name: (value * weight).sum() for name, value in self._loss(tokens).items()}
+            self._differentiate(sums["total"])
         except OpenRLError as error:
-            # A user's surrogate has failed. This rank finishes the passes, since the others wait
-            # for its collectives, and then all raise together and can save a checkpoint.
-            self._failure, terms = self._failure or error, {"total": 0 * tokens.logprobs}
-        sums = {name: (value * weight).sum() for name, value in terms.items()}
+            # This rank finishes the passes, since the others wait for it. Then all raise together,
+            # and can save a checkpoint.
+            self._failure, sums = self._failure or error, {}
+            leaves[0].grad = torch.zeros_like(leaves[0])
         if torch.is_grad_enabled():
-            # The weights already cover all ranks, so undo FSDP's mean over them.
-            (sums["total"] * get_world_size()).backward()
+            pairs = zip(outputs, leaves, strict=True)
+            used = {output: leaf.grad for output, leaf in pairs if leaf.grad is not None}
+            torch.autograd.backward(list(used), list(used.values()))
         return list(sums.items())
+
+    def _differentiate(self, loss: Tensor) -> None:
+        try:
+            if torch.is_grad_enabled():
+                # The weights already cover all ranks, so undo FSDP's mean over them.
+                (loss * get_world_size()).backward()
+        except RuntimeError as error:
+            raise self._loss.surrogate.fault(f"failed in the backward pass: {error}") from None
 
     def _score(self, number: int, minibatch: Minibatch) -> tuple[Tokens, np.ndarray]:
         """The pack's trained tokens under the policy, and the index of the episode of each."""

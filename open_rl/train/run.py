@@ -28,7 +28,6 @@ def train(inputs: Inputs, stop: StopRequest) -> bool:
     """Trains, or resumes. Returns False if a signal stopped the run before its end."""
     plan, run_dir = inputs.plan, inputs.run_dir
     config, dtype = plan.config, plan.config.checkpoint.export_dtype
-    final = run_dir.checkpoints / f"step{config.steps}"
     with (
         run_dir.claim(config, plan.prompts_digest),
         log_to_file(run_dir.logs / "trainer-0.log"),
@@ -38,7 +37,8 @@ def train(inputs: Inputs, stop: StopRequest) -> bool:
         if skipped := "".join(f"{each.describe(each.total)}\n" for each in plan.skipped):
             write_whole(run_dir.logs / "skipped-rows.log", skipped.encode(errors="replace"))
         inputs.record()
-        if exported := is_exported(final, run_dir.hf, dtype):
+        step, final = max(run_dir.saved_checkpoints().items(), default=(0, run_dir.checkpoints))
+        if exported := run_dir.is_last_step(step, config) and is_exported(final, run_dir.hf, dtype):
             with process_group(config.resources):
                 on_first_rank(lambda: None)  # Dismisses any ranks that torchrun has started.
         elif not _lead(plan, run_dir, nodes, stop, exporter) or stop.asked:
@@ -46,8 +46,9 @@ def train(inputs: Inputs, stop: StopRequest) -> bool:
             say(f"Stopped at step {step}. Run the same command to resume.")
             return False
         stop.patient = False
-        # This is below `config.steps` if the task was solved early.
         step, final = max(run_dir.saved_checkpoints().items())
+        if step < config.steps:
+            run_dir.note_solved(step, config)
         if not exported:
             gc.collect()  # The Trainer and its callbacks hold each other, and the weights.
             export_checkpoint(final, run_dir.description, run_dir.hf, dtype)

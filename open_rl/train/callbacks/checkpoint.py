@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -144,15 +145,27 @@ class CheckpointCallback(CheckpointerCallback):
         try:
             yield
         except StorageError as error:
-            assert self._writer
-            folder, size = self._rollouts, self._writer.checkpoint_bytes
-            if not (folder and error.disk_is_full and ranks_can_act_together(error)):
+            if not self._make_room(error):
                 raise
-            barrier()  # Every rank has removed its part of the failed checkpoint.
-            if not (removed := on_first_rank(lambda: free_disk_space(folder, size))):
-                raise
+            with self._retrying_on_a_full_disk():
+                self._write(now=True)
+
+    def _make_room(self, error: StorageError) -> bool:
+        """If a full disk caused the error, delete the oldest rollouts. Return whether any went."""
+        assert self._writer
+        folder, size = self._rollouts, self._writer.checkpoint_bytes
+        if not (folder and ranks_can_act_together(error)):
+            return False
+        barrier()  # Every rank has removed its part of the failed checkpoint.
+
+        def remove() -> int:
+            # torch.save does not say why a write has failed.
+            is_full = error.disk_is_full or shutil.disk_usage(folder.parent).free < size
+            return free_disk_space(folder, size) if is_full else 0
+
+        if removed := on_first_rank(remove):
             log.warning(f"The disk is full, so the {removed:,} oldest files of {folder} are gone.")
-            self._write(now=True)
+        return bool(removed)
 
     def _prune(self) -> None:
         """A newer checkpoint is whole by now. The last best stays until the next is written."""
