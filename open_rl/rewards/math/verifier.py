@@ -7,14 +7,13 @@ from functools import lru_cache
 from open_rl.data.rows import reference_answers
 from open_rl.episode import Prompt, Score
 from open_rl.errors import RewardError
-from open_rl.rewards.math.final_answer import boxes, final_answers, final_words, values
+from open_rl.rewards.math.final_answer import boxes, final_answers, final_words, last_sides
 from open_rl.rewards.math.numbers import measures, read_number, split_unit
-from open_rl.rewards.math.spelling import as_words, is_word, normalise, squashed
+from open_rl.rewards.math.spelling import as_words, is_word, normalise, without_spaces
 from open_rl.rewards.verifier import Reply, Row, Verifier
 
 # A number counts as worked out if it is one root, power or fraction, spelled as by `_flattened`.
-_ROOT = r"(?:\d*\\sqrt(?:\[\d+\])?)?"
-_RESULT = rf"-?{_ROOT}(?:[\d.]+|\(-?[\d./]+\))(?:\^\(?-?[\d.]+\)?)*(?:/{_ROOT}[\d.]+(?:\^\d+)?)?"
+_RESULT = r"-?(?:\d*\\sqrt(?:\[\d+\])?)?(?:[\d.]+|\(-?[\d./]+\))(?:\^\(?-?[\d.]+\)?)*(?:/[\d.^]+)?"
 
 
 class Math(Verifier):
@@ -31,7 +30,7 @@ class Math(Verifier):
         return Score(float(passed))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(4096)
 def _read_reference(answer: str) -> str:
     text = normalise(re.sub(r"^\\\$(.*\d)$", r"\1 dollars", answer))
     text = ", ".join(boxes(text)) or text.rpartition("answer is ")[2]
@@ -44,9 +43,9 @@ def _passes(text: str, reference: str, reply: Reply) -> bool:
         return set(map(as_words, final_words(text, reply.cut_off))) == {as_words(reference)}
     answers = final_answers(text, numeric, reply.cut_off)
     if numeric:
-        answers = [value for answer in answers for value in values(answer)]
+        answers = [value for answer in answers for value in last_sides(answer)]
     elif "=" not in reference:  # Of a calculation, only the last side counts.
-        answers = [re.sub(r"^(?!.*(?:[,;]|\b(?:or|and)\b)).*= ?", "", answer) for answer in answers]
+        answers = [re.sub(r"^(?!.*(?:[,;]|\b(?:or|and)\b).*=).*= ?", "", a) for a in answers]
     # Far too much is wrong without a look, so that junk cannot time out and abstain.
     if not 0 < len("".join(answers)) <= (most := 2 * len(reference) + 150):
         return False
@@ -65,15 +64,16 @@ def _is_result(answer: str, reference: str, prompt: Prompt) -> bool:
     if number is None and not re.fullmatch(rf"{_RESULT}|.*\\approx.*", flat):
         return bool(re.search(r"\.\d{6}", reference)) and _same(answer, reference)
     if (number is None or "/" in flat) and flat not in (str(number), _flattened(reference)):
-        turns = [prompt] if isinstance(prompt, str) else [m for m in prompt if m["role"] == "user"]
-        asked = "\n".join(t if isinstance(t, str) else str(t.get("content")) for t in turns)
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        asked = "\n".join(str(turn.get("content")) for turn in turns if turn["role"] == "user")
         if re.search(rf"(?<![\d.]){re.escape(flat)}(?!\.?\d)", _flattened(normalise(asked))):
             return False
     return _same(answer, reference)
 
 
 def _flattened(text: str) -> str:
-    text = re.sub(r"\}\{|\\div", "/", re.sub(r"(?<=\d)\\frac", "+", squashed(text)))
+    """Spell a number in plain characters, with a slash for a fraction."""
+    text = re.sub(r"\}\{|\\div", "/", re.sub(r"(?<=\d)\\frac", "+", without_spaces(text)))
     return re.sub(r"\\frac|[{}]", "", text)
 
 
@@ -82,13 +82,13 @@ def _same(answer: str, reference: str, tolerance: Fraction | None = None) -> boo
     (given, unit), (wanted, wanted_unit) = (split_unit(t, reference) for t in (answer, reference))
     if unit and any(a != b for a, b in zip(measures(unit), measures(wanted_unit), strict=False)):
         return False
-    if given == wanted or squashed(reference) in (squashed(answer), squashed(given + wanted_unit)):
+    if without_spaces(given) == without_spaces(wanted):
         return True
     exact, approx, rounded = (part.strip() for part in given.rpartition("\\approx"))
     if approx and "\\approx" not in wanted:
         step = Fraction(1, 10 ** len(rounded.partition(".")[2]))
         return _same(rounded, wanted, step if _same(exact, wanted) else None)
-    if re.fullmatch(r"[012]?\d:[0-5]\d|\d+(?::\d+){2,}", wanted):  # A time cannot be reduced.
+    if re.fullmatch(r"[012]?\d:(?!00)[0-5]\d|\d+(?::\d+){2,}", wanted):  # A time is not reduced.
         return re.sub(r"\b0", "", _flattened(given)).replace("/", ":") == re.sub(r"\b0", "", wanted)
     if len(set(re.findall(r"\d_\{?(\d+)", f"{given} {wanted}"))) > 1:
         return False  # The parser drops the base of a number, as in 52_8.
