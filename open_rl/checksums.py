@@ -12,8 +12,6 @@ from open_rl.errors import RunDirError, listing
 from open_rl.staging import write_whole
 
 _CHECKSUMS = "checksums.json"
-# OLMo-core cannot load a checkpoint without these, and some tools skip them because of the dot.
-_DOTFILES = (".metadata.json", "model_and_optim/.metadata")
 
 
 def write_checksums(checkpoint: Path) -> None:
@@ -23,15 +21,18 @@ def write_checksums(checkpoint: Path) -> None:
     write_whole(checkpoint / _CHECKSUMS, json.dumps(digests, indent=2) + "\n")
 
 
-def require_intact(checkpoint: Path, advice: str = "") -> None:
-    """Raise if a file is missing or has changed. Checkpoints before 0.7.0 have no checksums."""
+def require_intact(checkpoint: Path, advice: str = "", needed: Sequence[str] = ()) -> None:
+    """Raise if a file is missing or has changed.
+
+    A checkpoint from before 0.7.0 has no checksums, so only its `needed` files are looked for.
+    """
     try:
         listed = checkpoint / _CHECKSUMS
         digests = dict(json.loads(listed.read_bytes())) if listed.exists() else {}
     except (OSError, ValueError, TypeError):
         problems = [f"{_CHECKSUMS} is unreadable"]
     else:
-        expected = dict.fromkeys([*_DOTFILES, *digests])
+        expected = dict.fromkeys([*needed, *digests])
         problems = [f"{name} is missing" for name in expected if not (checkpoint / name).is_file()]
     if not problems:
         found = digest_files([checkpoint / name for name in digests])

@@ -22,6 +22,8 @@ from open_rl.staging import write_whole
 from open_rl.terminal import say
 
 FORMAT_VERSION = 1
+# OLMo-core cannot resume without these, and some tools do not copy them because of the dot.
+_DOTFILES = (".metadata.json", "model_and_optim/.metadata")
 
 # What a resumed run may change: nothing here alters what a step optimises.
 _MAY_CHANGE: dict[str, Any] = {
@@ -65,7 +67,7 @@ class RunDir:
         *older, newest = [None, *self.saved_checkpoints().values()]
         if newest:
             way_on = f"resume from {older[-1].name}" if older[-1] else "start again"
-            require_intact(newest, f". Restore it, or move it away to {way_on}")
+            require_intact(newest, f". Restore it, or move it away to {way_on}", _DOTFILES)
 
     def is_last_step(self, step: int, config: Config) -> bool:
         """Return whether a run of `config` ends at this step, as planned or as solved."""

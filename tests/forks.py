@@ -5,6 +5,7 @@ Forking that from a server saves the seconds of its imports each time.
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,7 @@ def open_rl(*args):
 
 
 def _call(outputs, env, function, args):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup.
     os.environ.clear()
     os.environ.update(env)
     for stream, output in enumerate(outputs, 1):
