@@ -37,6 +37,7 @@ tasks:
         - path: openai/gsm8k
           subset: main
           split: test
+        skip_bad_rows: true
       reward:
       - name: math
       rollout:

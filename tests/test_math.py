@@ -390,6 +390,8 @@ READINGS = {
     "$\\boxed{9}$\n\n$9 \\times 2 = \\boxed{18}$": "18",
     r"\boxed{17} or \boxed{18}? Checking gives \boxed{18}.": "18",
     r"It takes 1.5 hours, or \boxed{90} minutes.": "90",
+    r"That is 1.5 dozen, or \boxed{18}.": "18",
+    r"\boxed{17} apples or \boxed{18} pears": None,
     r"It takes \boxed{90} minutes, or 1.5 hours.": "90",
     r"That is 3 boxes, or $\boxed{36}$ eggs.": "36",
     "#### 36\nI checked it in 2 ways.": "36",

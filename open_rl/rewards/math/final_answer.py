@@ -154,16 +154,13 @@ def _is_choice(first: _Mention, second: _Mention, second_is_marked: bool) -> boo
     ):
         # "1.5 hours, or 90 minutes" says one thing twice, and so does "2x = 6, or x = 3".
         a, b = (_NOUN.findall(unwrapped(m.text + m.after))[0] for m in (first, second))
-        restated = a and (measures(a) or a) != (measures(b) or b) and (b or measures(a))
+        differ = (measures(a) or a) != (measures(b) or b)
+        restated = differ and (measures(a) or (a and b and not first.boxed))
         solved = _is_working(first.text) and re.search(r"(?<![\\a-z])[a-z]\b", first.text)
         return not (restated or solved)
     if first.boxed and second.boxed:  # The words between the members of a list are repeated.
-        around = re.findall(r"\w+", f"{first.before} {second.after} and also vs".lower())
-        return set(re.findall(r"[a-z]{2,}|^ ?=", gap.lower())) <= set(around) - {
-            "so",
-            "then",
-            "step",
-        }
+        around = {*re.findall(r"\w+", f"{first.before} {second.after} and also vs".lower())}
+        return {*re.findall(r"[a-z]{2,}|^ ?=", gap.lower())} <= around - {"so", "then", "step"}
     # In "after day 3, 42 remain" the comma ends a clause.
     clause = "," in gap and re.match("[a-z]  [a-z]", first.before[-2:] + second.after)
     if clause or any(m.boxed or _is_working(m.text) for m in (first, second)):

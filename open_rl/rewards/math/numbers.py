@@ -20,6 +20,7 @@ _MEASURES = (
     "s sec second,min minute,h hr hour,day,week,month,yr year,mm millimeter,cm centimeter,m meter,"
     "km kilometer,in inch inche,ft foot feet,yd yard,mi mile,mg milligram,g gram,kg kilogram,ton,"
     "lb pound,oz ounce,mL ml milliliter,L l liter,gal gallon,dollar,cent,° deg degree,rad radian,"
+    "dozen,cup,quart,pint,euro,"
     "C celsius,F fahrenheit,K kelvin,N newton,J joule,W,V,A,kJ,kW,eV,Pa,Hz,nm,ms,am a.m,pm p.m"
 )
 _MEASURE = {name: names.split()[0] for names in _MEASURES.split(",") for name in names.split()}
