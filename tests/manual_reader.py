@@ -224,6 +224,7 @@ class Reader:
             if (run := re.match(r"runs/[\w-]+", word)) and not Path(run[0]).exists():
                 if runs:
                     shutil.copytree(self._finished_run(), run[0])
+                    self._supply([load_config(f"{run[0]}/config.yaml").model])
             elif not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", word) or Path(word).exists():
                 continue
             elif re.fullmatch(HUB_MODEL, word):  # A folder is preferred to the Hub's model.

@@ -174,7 +174,10 @@ def test_a_starting_model_that_has_changed_is_refused(run, tiny_model, tmp_path,
     copy, base = RunDir(shutil.copytree(run.path, tmp_path / "copy")), str(tiny_model("qwen2"))
     for file in (copy.config, copy.description / "adapter_config.json"):
         file.write_text(file.read_text().replace(base, str(run.hf)))
-    for args in (["export", copy.path, tmp_path / "out"], ["replay", copy.path, "--step=3"]):
+    export, replay = ["export", copy.path, tmp_path / "out"], ["replay", copy.path, "--step=3"]
+    assert "has changed since the run began" in command(capsys, *replay, status=1)
+    copy.inputs.unlink()  # A folder from before 0.7.0 has only the adapters' own digest.
+    for args in (export, replay):
         assert "not the weights that the adapters" in command(capsys, *args, status=1)
     file.unlink()
     assert file.name in command(capsys, "export", copy.path, tmp_path / "out", status=1)
