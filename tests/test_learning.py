@@ -94,7 +94,7 @@ def test_distillation_needs_answers_only_to_evaluate(teacher, tiny_model, tmp_pa
             '"Z": 28',
             "1 tokens differ. The first, 'z', is 28 .* unknown",
         ),
-        ("config.json", '"vocab_size": 48', '"vocab_size": 40', "scores 40 ids"),
+        ("config.json", '"vocab_size": 48', '"vocab_size": 40', "has embeddings for 40 tokens"),
         ("config.json", 'embeddings": 256', 'embeddings": 32', "one episode can have"),
         ("config.json", '"llama"', '"gpt2"', "not supported"),
     ],
@@ -105,3 +105,10 @@ def test_a_teacher_that_does_not_fit_is_refused(file, old, new, message, tiny_mo
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises((ModelError, ConfigError), match=rf"^teacher\.model: .*{message}"):
         make_plan(load_config(tiny.write_run(tmp_path, tiny_model(), teacher=str(folder))))
+
+
+def test_a_teacher_with_fewer_spare_embeddings_is_refused(tiny_model, tmp_path):
+    path = tiny.save_model("llama", tmp_path) / "config.json"
+    path.write_text(path.read_text().replace('"vocab_size": 48', '"vocab_size": 64'))
+    with pytest.raises(ModelError, match="scores 48 ids"):
+        make_plan(load_config(tiny.write_run(tmp_path, tmp_path, teacher=str(tiny_model()))))

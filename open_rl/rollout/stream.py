@@ -54,7 +54,7 @@ class RolloutStream:
         order: Order,
         config: Config,
         cursor: Cursor,
-        tell: Callable[[str], None],
+        tell: Callable[[str], None] = lambda notice: None,
     ) -> None:
         self._retries = Retries(
             player,
