@@ -18,6 +18,7 @@ from olmo_core.train import Duration, TrainerConfig
 
 import open_rl
 from benchmarks.result import print_result
+from open_rl.doctor.tiny_task import write_tiny_task
 from open_rl.metrics_log import read_metrics
 from open_rl.model.weights import hf_buckets
 from open_rl.rollout.transfer import Bucket
@@ -75,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("config", nargs="?", default="configs/quickstart.yaml")
+    add("--tiny", action="store_true", help="in place of a config, the task of `open-rl doctor`")
     add("--lag", type=int, default=4)
     add("--seeds", type=int, nargs="+", default=[0, 1, 2])
     add("--set", action="append", default=[], metavar="key=value")
@@ -83,7 +85,8 @@ def main() -> None:
         for ratio_to in ("trainer", "sampler"):
             overrides = [*args.set, f"seed={seed}", f"objective.ratio_to={ratio_to}"]
             with tempfile.TemporaryDirectory() as folder:
-                result = _run(args.config, overrides, args.lag, Path(folder))
+                file = write_tiny_task(Path(folder)) if args.tiny else args.config
+                result = _run(str(file), overrides, args.lag, Path(folder))
             gc.collect()  # The Trainer and its callbacks hold each other, and the weights.
             print_result({"seed": seed, "ratio_to": ratio_to} | result, torch.cuda.is_available())
 
