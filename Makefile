@@ -66,7 +66,7 @@ test-cuda: .venv-cuda/installed
 # These need a real GPU. The files are named because others import what only .venv-test has.
 test-gpu: .venv-cuda/installed
 	.venv-cuda/bin/python -c "import torch; torch.cuda.init()"
-	.venv-cuda/bin/pytest -m gpu $(shell grep -l 'mark\.gpu' tests/test_*.py)
+	.venv-cuda/bin/pytest -m gpu $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests/unit tests/integration)
 
 soak: .venv-test/installed .venv-cuda/installed
 	.venv-test/bin/pytest -s -m soak

@@ -8,8 +8,8 @@ import json
 import numpy as np
 
 from open_rl import Episode, pack_sequences, rank_batches
-from open_rl.batch import RankBatch, cost_of, deal_packs
-from open_rl.packing import empty_pack
+from open_rl.packing.batches import RankBatch, cost_of, deal_packs
+from open_rl.packing.packs import empty_pack
 
 PACK_LENGTH = 16384
 

@@ -17,7 +17,7 @@ from benchmarks.result import print_result
 from benchmarks.watch import read_steps, watch
 from open_rl import load_config, make_plan
 from open_rl.config import Config
-from open_rl.rewards.builtin import VERIFIERS
+from open_rl.rewards.verifiers.registry import VERIFIERS
 
 _PEER = "trl"
 _ARMS = {"open_rl": [], "staleness-0": ["rollout.max_staleness=0"], _PEER: []}

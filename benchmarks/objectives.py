@@ -11,8 +11,8 @@ from benchmarks.result import print_result
 from benchmarks.trainer import plan_for, time_step
 from benchmarks.workloads import WORKLOADS
 from open_rl import GRPOTrainModule
-from open_rl.sizing.memory import GIB, state_bytes
-from open_rl.sizing.trainer import size_trainer
+from open_rl.run.sizing.memory import GIB, state_bytes
+from open_rl.run.sizing.trainer import size_trainer
 
 VARIANTS = [
     "objective=dapo",

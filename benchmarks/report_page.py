@@ -16,10 +16,10 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 from tokenizers import Tokenizer, decoders, models
 
-from open_rl.episode import Episode, Group, Score, Task
-from open_rl.records import save_gaps, save_groups
 from open_rl.report.questions import QUESTIONS
-from open_rl.run_dir import FORMAT_VERSION, RunDir
+from open_rl.storage.run_dir import FORMAT_VERSION, RunDir
+from open_rl.storage.saved_rollouts import save_gaps, save_groups
+from open_rl.types import Episode, Group, Score, Task
 
 STEPS, GROUPS, SAMPLES, PROMPT_TOKENS, VOCABULARY = 500, 25, 8, 100, 150_000
 CURVE_STEPS, OTHER_METRICS = 10_000, 25

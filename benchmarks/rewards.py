@@ -16,8 +16,8 @@ def noise(completions: list[str], **_: object) -> list[float]:
 def verifier_reward(config: RewardConfig) -> Callable[..., list[float]]:
     """A built-in reward of open_rl. Each row's own columns come as JSON, in `columns`."""
     # Imported here so that neither side pays for them when the reward is noise.
-    from open_rl.rewards.builtin import build_verifier
-    from open_rl.rewards.verifier import Reply
+    from open_rl.rewards.verifiers.base import Reply
+    from open_rl.rewards.verifiers.registry import build_verifier
 
     verifier = build_verifier(config)
     verifier.prepare()

@@ -8,7 +8,7 @@ from vllm.vllm_flash_attn import flash_attn_varlen_func
 from benchmarks.result import print_result
 from benchmarks.stand_in import stand_in_config
 from benchmarks.workloads import WORKLOADS, Workload
-from open_rl.rollout.shared_prefix import attend_to_prefixes, split_requests
+from open_rl.samplers.vllm.shared_prefix import attend_to_prefixes, split_requests
 
 _GROUPS, _BLOCK, _MOST_SPLITS = 32, 16, 32
 

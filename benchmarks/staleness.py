@@ -19,10 +19,10 @@ from olmo_core.train import Duration, TrainerConfig
 import open_rl
 from benchmarks.result import print_result
 from open_rl.doctor.tiny_task import write_tiny_task
-from open_rl.metrics_log import read_metrics
 from open_rl.model.weights import hf_buckets
-from open_rl.rollout.transfer import Bucket
-from open_rl.train.callbacks.weight_sync import WeightSyncCallback
+from open_rl.samplers.transfer.base import Bucket
+from open_rl.storage.metrics_log import read_metrics
+from open_rl.training.callbacks.weight_sync import WeightSyncCallback
 
 
 @dataclass

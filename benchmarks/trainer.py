@@ -16,11 +16,11 @@ from benchmarks.result import print_result
 from benchmarks.stand_in import SHAPES, build_stand_in
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload
 from open_rl import GRPOTrainModule, ModelSource, PackedBatch, load_config, rank_batches
-from open_rl.episode import Task
 from open_rl.model.onednn import product
-from open_rl.plan import Plan
-from open_rl.sizing import size_for
-from open_rl.sizing.memory import GIB, Gpu, moment_bytes, parameter_count
+from open_rl.run.plan import Plan
+from open_rl.run.sizing.fit import size_for
+from open_rl.run.sizing.memory import GIB, Gpu, moment_bytes, parameter_count
+from open_rl.types import Task
 
 _H100_FLOPS = 989e12  # Dense bfloat16.
 

@@ -12,7 +12,7 @@ os.environ.update(
     VLLM_LOGGING_LEVEL="INFO",  # Tests read its log, and importing TRL would quieten it.
     OMP_WAIT_POLICY="PASSIVE",
     PYTHONPATH=os.pathsep.join(
-        filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+        filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])
     ),
 )
 if "PYTEST_XDIST_WORKER" in os.environ and os.cpu_count() < 4:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from open_rl.chat.template import Chat
-from open_rl.episode import Conversation, Episode
 from open_rl.errors import DataError
+from open_rl.types import Conversation, Episode
 
 # Pieces of text that alternate between context and target, context first.
 Layout = list[str]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from open_rl.chat.codec import Codec, Escaper, require_unicode
-from open_rl.chat.dialect import ANSWER, QUESTION, Dialect
-from open_rl.chat.marks import MARK, cut_turn, mark, placed
-from open_rl.episode import Conversation, Message
+from open_rl.chat.reasoning import CLOSE, OPEN, is_open, unclosed_reasoning
+from open_rl.chat.sentinels import MARK, cut_turn, mark, placed
+from open_rl.chat.template_format import ANSWER, QUESTION, Dialect
 from open_rl.errors import DataError
-from open_rl.reasoning import CLOSE, OPEN, is_open, unclosed_reasoning
+from open_rl.types import Conversation, Message
 
 _MOST_SHAPES = 4096
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from open_rl.chat.codec import require_shallow
-from open_rl.chat.dialect import CALL, FUNCTION, QUESTION
+from open_rl.chat.reasoning import after_reasoning
 from open_rl.chat.template import Chat
-from open_rl.episode import Conversation
+from open_rl.chat.template_format import CALL, FUNCTION, QUESTION
 from open_rl.errors import DataError, ModelError
-from open_rl.reasoning import after_reasoning
+from open_rl.types import Conversation
 
 _MALFORMED = (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError, DataError)
 # Reading a malformed call may scan the whole reply, so this limit keeps the time linear.

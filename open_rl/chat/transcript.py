@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from open_rl.chat.codec import SIGIL, Codec
-from open_rl.chat.marks import MARK
+from open_rl.chat.reasoning import CLOSE, OPEN, is_open, split_reasoning
+from open_rl.chat.sentinels import MARK
 from open_rl.chat.template import Chat
-from open_rl.episode import Conversation, Message
-from open_rl.reasoning import CLOSE, OPEN, is_open, split_reasoning
+from open_rl.types import Conversation, Message
 
 # The template sees a stand-in for each sampled turn, and so shows what it would keep of it.
 _STAND_IN = "SampledIds"

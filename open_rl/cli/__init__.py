@@ -5,10 +5,11 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 
-from open_rl.cli import dashboard, doctor, on_config, on_data, on_runs, report_page, starter
+from open_rl.cli import dashboard, doctor, on_config, on_data, on_runs, report_page
+from open_rl.cli import init as starter
 from open_rl.errors import OpenRLError
-from open_rl.signals import INTERRUPTED
-from open_rl.terminal import discard_stdout, report
+from open_rl.system.signals import INTERRUPTED
+from open_rl.system.terminal import discard_stdout, report
 
 # Libraries read these on import. A value that the user has set wins.
 _ENVIRONMENT = {

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from open_rl.errors import ActorError, ConfigError
-from open_rl.terminal import say
+from open_rl.system.terminal import say
 
 _SECONDS = 15.0  # After 19, wandb would blame its own process for an outage.
 
@@ -30,7 +30,7 @@ def _dashboard(args: argparse.Namespace) -> None:
     config = (load_config(args.file).wandb if args.file else None) or WandbConfig()
     entity, project = args.entity or config.entity, args.project or config.project
     if args.dry_run:
-        from open_rl.report.dashboard import build_workspace, describe
+        from open_rl.report.wandb.dashboard import build_workspace, describe
 
         workspace = build_workspace(entity or "<your default entity>", project, args.name)
         say(f"Would save {args.name!r} in {workspace.entity}/{project}:")
@@ -43,11 +43,11 @@ def _dashboard(args: argparse.Namespace) -> None:
 
 
 def _save(entity: str | None, project: str, name: str) -> tuple[str, bool]:
-    from open_rl.processes import private_folder
-    from open_rl.worker import Worker
+    from open_rl.system.processes import private_folder
+    from open_rl.system.worker import Worker
 
     with private_folder() as scratch:
-        target, env = "open_rl.report.dashboard:Dashboard", {"TMPDIR": str(scratch)}
+        target, env = "open_rl.report.wandb.dashboard:Dashboard", {"TMPDIR": str(scratch)}
         worker = Worker("wandb", target, log=Path(os.devnull), env=env)
         try:
             return worker.submit("save", entity, project, name).result(_SECONDS)

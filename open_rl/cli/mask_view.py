@@ -12,9 +12,9 @@ from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
 from open_rl.data.screening import SourceRows
 from open_rl.data.tasks import TaskReader
-from open_rl.episode import Episode
 from open_rl.errors import refuse_bad_rows
-from open_rl.terminal import console, printable
+from open_rl.system.terminal import console, printable
+from open_rl.types import Episode
 
 
 def show_masks(source: DataSource, chat: Chat, *, as_json: bool) -> None:

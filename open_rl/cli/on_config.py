@@ -10,13 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from open_rl.signals import INTERRUPTED, StopRequest
-from open_rl.terminal import printable, say
+from open_rl.system.signals import INTERRUPTED, StopRequest
+from open_rl.system.terminal import printable, say
 
 if TYPE_CHECKING:
     from open_rl.config import Config
-    from open_rl.inputs import Inputs
-    from open_rl.run_dir import RunDir
+    from open_rl.run.inputs import Inputs
+    from open_rl.storage.run_dir import RunDir
 
 _LISTED_ROWS = 20
 
@@ -35,7 +35,7 @@ def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
 
 def _open_run(args: argparse.Namespace) -> tuple["Config", "RunDir"]:
     from open_rl.config.file import load_config
-    from open_rl.run_dir import RunDir
+    from open_rl.storage.run_dir import RunDir
 
     config = load_config(args.config, args.overrides)
     if config.run_dir is None:
@@ -49,8 +49,8 @@ def _plan_training(config: "Config", run_dir: "RunDir") -> "Inputs":
     run_dir.require_intact_checkpoint()
 
     from open_rl.data.overlap import report_overlap
-    from open_rl.inputs import Fingerprints, Inputs
-    from open_rl.plan import make_plan
+    from open_rl.run.inputs import Fingerprints, Inputs
+    from open_rl.run.plan import make_plan
 
     plan = make_plan(config, revisions=Fingerprints.of_run(run_dir).revisions)
     inputs = Inputs(plan, run_dir)
@@ -70,7 +70,7 @@ def _train(args: argparse.Namespace) -> int:
 
     config, run_dir = _open_run(args)
     if os.environ.get("RANK", "0") != "0":
-        from open_rl.train.rank import assist
+        from open_rl.run.rank import assist
 
         assist(config.resources)
         return 0
@@ -85,7 +85,7 @@ def _train(args: argparse.Namespace) -> int:
         return 0
     inputs = _plan_training(config, run_dir)
 
-    from open_rl.train.run import train
+    from open_rl.run.train import train
 
     return 0 if train(inputs, stop) else INTERRUPTED
 
@@ -105,7 +105,7 @@ def _check(args: argparse.Namespace) -> None:
 
 def _launch(args: argparse.Namespace) -> None:
     """train as a job on a cluster, which resumes after preemption"""
-    from open_rl.launch import beaker, slurm
+    from open_rl.cluster.launch import beaker, slurm
 
     config, run_dir = _open_run(args)
     run_dir.require_fit_for(config)
@@ -119,16 +119,16 @@ def _evaluate(args: argparse.Namespace) -> None:
 
     config = load_config(args.config, args.overrides)
 
-    from open_rl.plan import make_plan
     from open_rl.rollout.client import Rollouts
-    from open_rl.sizing import size_run
+    from open_rl.run.plan import make_plan
+    from open_rl.run.sizing.fit import size_run
 
     plan = make_plan(config, training=False)
     for skipped in plan.skipped:
         print(printable(skipped.describe(_LISTED_ROWS)), file=sys.stderr)
     if config.supervised:
-        from open_rl.train.module import GRPOTrainModule
-        from open_rl.train.supervised import held_out_losses
+        from open_rl.training.module import GRPOTrainModule
+        from open_rl.training.supervised import held_out_losses
 
         module = GRPOTrainModule(config, plan.model, size_run(plan).trainer, plan.teacher)
         print(json.dumps(held_out_losses(module, plan.eval), indent=2))

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from open_rl.errors import ConfigError, RunDirError
-from open_rl.terminal import say
+from open_rl.system.terminal import say
 
 if TYPE_CHECKING:
-    from open_rl.run_dir import RunDir
+    from open_rl.storage.run_dir import RunDir
 
 _REPLAY_MAY_CHANGE = ("objective", "teacher", "trainer", "optim.lr", "optim.max_grad_norm")
 
@@ -37,7 +37,7 @@ def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _open(args: argparse.Namespace) -> "RunDir":
-    from open_rl.run_dir import RunDir
+    from open_rl.storage.run_dir import RunDir
 
     run_dir = RunDir(args.run_dir)
     run_dir.require_known_format()
@@ -73,8 +73,13 @@ def _export(args: argparse.Namespace) -> None:
 def _metrics(args: argparse.Namespace) -> None:
     """recompute reward and reply metrics from the saved rollouts, as JSON lines"""
     from open_rl.config.file import load_config
-    from open_rl.records import has_field, load_groups, saved_evaluations, saved_steps
     from open_rl.rollout.metrics import eval_metrics, step_metrics
+    from open_rl.storage.saved_rollouts import (
+        has_field,
+        load_groups,
+        saved_evaluations,
+        saved_steps,
+    )
 
     run_dir = _open(args)
     pass_reward = load_config(run_dir.config).eval.pass_reward
@@ -97,7 +102,7 @@ def _metrics(args: argparse.Namespace) -> None:
 def _replay(args: argparse.Namespace) -> None:
     """run a saved step through the trainer again, with no sampler"""
     from open_rl.config.file import load_config
-    from open_rl.run_dir import differences
+    from open_rl.storage.run_dir import differences
 
     run_dir = _open(args)
     for key in (override.partition("=")[0] for override in args.overrides):
@@ -110,8 +115,8 @@ def _replay(args: argparse.Namespace) -> None:
     for change in differences(original.model_dump(), changed.model_dump()):
         print(change, file=sys.stderr)
 
-    from open_rl.metrics_log import read_metrics
-    from open_rl.train.replay import replay
+    from open_rl.run.replay import replay
+    from open_rl.storage.metrics_log import read_metrics
 
     replayed = replay(run_dir, args.step, original, changed)
     if args.json:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich import filesize
 
-from open_rl.terminal import say
+from open_rl.system.terminal import say
 
 
 def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
@@ -35,8 +35,8 @@ def _step_range(text: str) -> range:
 
 def _report(args: argparse.Namespace) -> None:
     """write the curves and rollouts of runs as one HTML file"""
-    from open_rl.report.page import write_report
-    from open_rl.run_dir import RunDir
+    from open_rl.report.html.page import write_report
+    from open_rl.storage.run_dir import RunDir
 
     runs = list(map(RunDir, args.run_dirs))
     out = (args.out or runs[0].path / "report.html").expanduser()

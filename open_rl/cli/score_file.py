@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from open_rl.chat.reasoning import CLOSE, OPEN, unclosed_reasoning
 from open_rl.config import DataConfig, DataSource, RewardConfig
 from open_rl.data import rows
 from open_rl.data.cells import decoded
 from open_rl.data.sources import read_rows
-from open_rl.episode import Episode, Prompt, Score, Task
 from open_rl.errors import DataError, RewardError, refuse_bad_rows
-from open_rl.reasoning import CLOSE, OPEN, unclosed_reasoning
-from open_rl.rewards.code.imports import MISSING_IMPORTS, MOST_SHOWN
 from open_rl.rewards.routing import idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
-from open_rl.terminal import printable
+from open_rl.rewards.verifiers.code.imports import MISSING_IMPORTS, MOST_SHOWN
+from open_rl.system.terminal import printable
+from open_rl.types import Episode, Prompt, Score, Task
 
 _IN_FLIGHT = 256
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from open_rl.cluster.placement import place
 from open_rl.data.rows import reference_answers
-from open_rl.plan import Plan, task_length
-from open_rl.sizing.memory import parameter_count, trained_count
+from open_rl.run.plan import Plan, task_length
+from open_rl.run.sizing.memory import parameter_count, trained_count
 
 
 def describe_plan(plan: Plan) -> Iterator[str]:

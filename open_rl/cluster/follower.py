@@ -14,11 +14,11 @@ from queue import Empty, SimpleQueue
 from open_rl.cluster.link import LINK_ERRORS, open_link
 from open_rl.cluster.nodes import Job, card_of
 from open_rl.errors import ClusterError, StorageError
-from open_rl.processes import Child, private_folder
-from open_rl.run_dir import exclusive
-from open_rl.signals import stop_signals
-from open_rl.staging import write_whole
-from open_rl.terminal import say
+from open_rl.storage.run_dir import exclusive
+from open_rl.system.atomic import write_whole
+from open_rl.system.processes import Child, private_folder
+from open_rl.system.signals import stop_signals
+from open_rl.system.terminal import say
 
 
 class Follower:

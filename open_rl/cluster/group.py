@@ -19,8 +19,8 @@ from open_rl.cluster.nodes import Job, Node, RemoteChild
 from open_rl.cluster.placement import Placement
 from open_rl.config import ResourcesConfig
 from open_rl.errors import OpenRLError, RankError
-from open_rl.processes import Child, describe_exit
-from open_rl.terminal import report
+from open_rl.system.processes import Child, describe_exit
+from open_rl.system.terminal import report
 
 # gloo reports a dead peer at once, but NCCL waits for it, where Python cannot interrupt.
 _SECONDS_TO_NOTICE = 15

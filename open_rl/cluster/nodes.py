@@ -16,7 +16,7 @@ from typing import Any
 from open_rl.cluster.link import LINK_ERRORS, dial, open_link
 from open_rl.config import ResourcesConfig
 from open_rl.errors import ClusterError, ConfigError
-from open_rl.processes import Child
+from open_rl.system.processes import Child
 
 LOOPBACK = "127.0.0.1"
 # On one machine, torch.distributed has no reason to listen on the network.

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from open_rl.config.launch import BeakerConfig, SlurmConfig
 from open_rl.config.objective import ObjectiveConfig, TeacherConfig
-from open_rl.config.schedulers import BeakerConfig, SlurmConfig
 from open_rl.config.section import Named, Options, Section, Text, as_list
 from open_rl.errors import nearest
 

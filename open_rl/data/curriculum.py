@@ -1,7 +1,7 @@
 """Retires the prompts that the policy always solves."""
 
 from open_rl.config import CurriculumConfig
-from open_rl.episode import Group
+from open_rl.types import Group
 
 
 class Curriculum:

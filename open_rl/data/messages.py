@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from open_rl.chat.codec import require_shallow
-from open_rl.chat.dialect import REASONING_FIELDS
+from open_rl.chat.template_format import REASONING_FIELDS
 from open_rl.data.cells import decoded, is_blank
-from open_rl.episode import Conversation, Message
 from open_rl.errors import DataError
+from open_rl.types import Conversation, Message
 
 # Each assistant turn is rendered with all before it, so time grows with the square of this.
 MAX_MESSAGES = 1000

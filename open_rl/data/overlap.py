@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from open_rl.episode import Task
+from open_rl.types import Task
 
 
 def report_overlap(

@@ -9,8 +9,8 @@ from open_rl.config import DataConfig
 from open_rl.data.cells import ListCell, decoded, is_blank, is_shortened_list, require_shallow_cell
 from open_rl.data.messages import parse_messages, parse_transcript
 from open_rl.data.options import insert_options, may_have_options, options_to_show
-from open_rl.episode import Message, Prompt
 from open_rl.errors import DataError
+from open_rl.types import Message, Prompt
 
 # In order of preference.
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "conversations")

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from open_rl.config import DataConfig
-from open_rl.episode import Task
 from open_rl.errors import DataError, listing, refuse_bad_rows
+from open_rl.types import Task
 
 # When less than this share of a source is usable, the fault lies with the config and not the rows.
 _LEAST_USABLE_SHARE = 0.1

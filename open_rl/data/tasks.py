@@ -9,15 +9,15 @@ import numpy as np
 
 from open_rl.chat.codec import require_unicode
 from open_rl.chat.masks import demonstration, lay_out
+from open_rl.chat.reasoning import is_open, unclosed_reasoning
 from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
 from open_rl.data import rows
 from open_rl.data.messages import conversation_of, tool_name
 from open_rl.data.screening import BadRow
 from open_rl.data.sources import read_rows
-from open_rl.episode import Task
 from open_rl.errors import DataError, nearest
-from open_rl.reasoning import is_open, unclosed_reasoning
+from open_rl.types import Task
 
 # The tokenizer takes up to 250 bytes of memory for each byte of text, so this bounds both one row
 # and one call. It is about a million tokens of English.

@@ -8,11 +8,11 @@ from olmo_core.nn.layer_norm import LayerNormConfig, LayerNormType
 from torch import Tensor
 
 from open_rl.doctor.verdict import require_within
-from open_rl.episode import Episode
 from open_rl.model.attention import FlexKernel, SdpaKernel
 from open_rl.model.compiling import any_length, compiled_for_any_length
 from open_rl.model.head import TargetHead
-from open_rl.packing import pack_sequences
+from open_rl.packing.packs import pack_sequences
+from open_rl.types import Episode
 
 # Rounding to bfloat16 gives relative errors of about 0.003, and of 0.01 after the head's softmax.
 _LIMIT = 0.03

@@ -13,19 +13,19 @@ import torch.distributed as dist
 from olmo_core.distributed.utils import get_local_tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from open_rl.batch import rank_batches
+from open_rl.cluster.memory import explaining_out_of_memory
 from open_rl.config import Config
 from open_rl.doctor.verdict import Skipped
-from open_rl.episode import Episode
 from open_rl.errors import DataError, ModelError
 from open_rl.model.policy import Policy
 from open_rl.model.weights import hf_buckets
-from open_rl.plan import Plan, make_plan
-from open_rl.rollout.ipc_transfer import in_shared_buffer
-from open_rl.sizing import Sizing, size_for, size_run
-from open_rl.sizing.gpu_memory import explaining_out_of_memory
-from open_rl.sizing.memory import GIB, Gpu, trainer_bytes
-from open_rl.train.module import GRPOTrainModule, device_mesh
+from open_rl.packing.batches import rank_batches
+from open_rl.run.plan import Plan, make_plan
+from open_rl.run.sizing.fit import Sizing, size_for, size_run
+from open_rl.run.sizing.memory import GIB, Gpu, trainer_bytes
+from open_rl.samplers.transfer.ipc import in_shared_buffer
+from open_rl.training.module import GRPOTrainModule, device_mesh
+from open_rl.types import Episode
 
 
 class StepTimes(NamedTuple):

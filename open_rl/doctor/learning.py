@@ -6,9 +6,9 @@ from pathlib import Path
 
 from open_rl.doctor.tiny_task import write_tiny_task
 from open_rl.doctor.verdict import CheckFailed
-from open_rl.metrics_log import read_metrics
-from open_rl.processes import describe_exit
-from open_rl.run_dir import RunDir
+from open_rl.storage.metrics_log import read_metrics
+from open_rl.storage.run_dir import RunDir
+from open_rl.system.processes import describe_exit
 
 # A random model earns about 0.15.
 _LEAST_REWARD = 0.6

@@ -16,9 +16,9 @@ from open_rl.config import Config
 from open_rl.doctor import machine
 from open_rl.doctor.verdict import CheckFailed, Skipped
 from open_rl.errors import OpenRLError
-from open_rl.sizing.memory import GIB
-from open_rl.terminal import say
-from open_rl.worker import Worker
+from open_rl.run.sizing.memory import GIB
+from open_rl.system.terminal import say
+from open_rl.system.worker import Worker
 
 OK, FAILED, SKIPPED = "ok", "FAIL", "skip"
 # A check takes a minute or two. This limit only ends one that hangs.

@@ -11,13 +11,13 @@ import torch
 from open_rl.config.file import load_config
 from open_rl.doctor.tiny_task import write_tiny_task
 from open_rl.doctor.verdict import Skipped, require_within
-from open_rl.episode import Episode
 from open_rl.model.hf_model import load_hf_model
-from open_rl.plan import make_plan
-from open_rl.records import load_groups, saved_steps
 from open_rl.rollout.client import Rollouts
-from open_rl.rollout.transfer import Bucket
-from open_rl.sizing import size_run
+from open_rl.run.plan import make_plan
+from open_rl.run.sizing.fit import size_run
+from open_rl.samplers.transfer.base import Bucket
+from open_rl.storage.saved_rollouts import load_groups, saved_steps
+from open_rl.types import Episode
 
 # Both sides compute in float32, whose rounding gives gaps near 1e-5.
 _LIMIT = 1e-3

@@ -7,9 +7,9 @@ from pydantic_core import to_jsonable_python
 
 from open_rl.data.messages import parse_messages, with_standard_fields
 from open_rl.envs.env import Observation
-from open_rl.episode import Message
 from open_rl.errors import EnvError
-from open_rl.excerpt import excerpt
+from open_rl.system.excerpt import excerpt
+from open_rl.types import Message
 
 
 def as_json(value: Any) -> Any:

@@ -11,7 +11,7 @@ from olmo_core.nn.attention import Attention
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from open_rl.model.compiling import any_length
-from open_rl.packing import TILE, PackedBatch
+from open_rl.packing.packs import TILE, PackedBatch
 
 # How many keys the tiles of one layer may keep on a CPU. A pack of 2,048 tokens needs up to 17,408.
 _CPU_KEPT_KEYS = 2**15

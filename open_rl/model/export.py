@@ -14,14 +14,14 @@ from olmo_core.distributed.checkpoint import load_keys
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import CheckpointException
 
-from open_rl.checksums import require_intact
 from open_rl.errors import RunDirError
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.lora import ADAPTER_CONFIG, fingerprint, is_adapter, merged, require_same_base
 from open_rl.model.rope import with_explicit_rope
 from open_rl.model.source import DESCRIPTION_FILES, ModelSource
 from open_rl.model.weights import hf_name
-from open_rl.staging import staged
+from open_rl.system.atomic import staged
+from open_rl.system.checksums import require_intact
 
 # Says which checkpoint an export came from.
 _ORIGIN_FILE = "open_rl.json"

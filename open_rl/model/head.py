@@ -13,7 +13,7 @@ from olmo_core.nn.lm_head import LMHead
 from open_rl.model import CPU_CHUNK_LOGITS, GPU_CHUNK_WORDS
 from open_rl.model.compiling import any_length, compiled_for_any_length
 from open_rl.model.onednn import product
-from open_rl.packing import TILE
+from open_rl.packing.packs import TILE
 
 # On a CPU, more rows make more chunks, and each chunk leaves a summary of every row. So rows are
 # taken this many at a time, or the summaries would grow with the square of their number.

@@ -17,7 +17,7 @@ from open_rl.model.attention import FlexKernel, Layout, SdpaKernel, TreeAttentio
 from open_rl.model.compiling import any_length, compiled_for_any_length
 from open_rl.model.head import TargetHead
 from open_rl.model.source import ModelSource
-from open_rl.packing import PackedBatch
+from open_rl.packing.packs import PackedBatch
 
 
 class Policy(Transformer):

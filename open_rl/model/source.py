@@ -9,11 +9,11 @@ from typing import Any, Self
 from huggingface_hub import is_offline_mode, snapshot_download
 
 from open_rl.chat.template import Chat
-from open_rl.checksums import digest_files
 from open_rl.config import ChatConfig
 from open_rl.errors import ConfigError, ModelError
 from open_rl.model.rope import build_config, with_explicit_rope
 from open_rl.model.tokenizer import load_tokenizer, require_embeddings
+from open_rl.system.checksums import digest_files
 
 ARCHITECTURES = ("olmo2", "olmo3", "qwen2", "qwen3", "llama", "smollm3")
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from open_rl.config import Config
 from open_rl.config.objective import ObjectiveConfig
-from open_rl.episode import Episode, Group
 from open_rl.errors import AdvantageError
-from open_rl.objective.parts import Part
+from open_rl.objective.function import Part
+from open_rl.types import Episode, Group
 
 _STD_EPSILON = 1e-6
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from open_rl.config import Config
 from open_rl.errors import ConfigError
-from open_rl.objective.parts import Part
+from open_rl.objective.function import Part
 from open_rl.objective.surrogates import SURROGATES
 
 # Keeps exp() of a log-ratio, and the square of its gradient, finite in float32.

@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable
 from statistics import fmean
 from typing import Any
 
-from open_rl import user_code
-from open_rl.episode import Score
 from open_rl.errors import RewardError
-from open_rl.excerpt import MAX_ERROR_CHARACTERS, excerpt
-from open_rl.rewards.builtin import VERIFIERS
 from open_rl.rewards.routing import AUTO, Reward
 from open_rl.rewards.values import one_for_each
-from open_rl.rewards.verifier import Verifier
+from open_rl.rewards.verifiers.base import Verifier
+from open_rl.rewards.verifiers.registry import VERIFIERS
+from open_rl.system import user_code
+from open_rl.system.excerpt import MAX_ERROR_CHARACTERS, excerpt
+from open_rl.types import Score
 
 
 class RewardFunction:

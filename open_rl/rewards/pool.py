@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from open_rl.episode import Score
 from open_rl.errors import ActorError, RewardError
 from open_rl.rewards.routing import Reward
-from open_rl.worker import Worker
+from open_rl.system.worker import Worker
+from open_rl.types import Score
 
 _FUNCTION_TIMEOUT = 300.0
 _IMPORT_TIMEOUT = 600.0

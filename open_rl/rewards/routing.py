@@ -9,10 +9,10 @@ from functools import cache, partial
 from open_rl.config import RewardConfig
 from open_rl.data.cells import decoded
 from open_rl.data.rows import dataset_names
-from open_rl.episode import Task
 from open_rl.errors import ConfigError, nearest
-from open_rl.rewards.builtin import VERIFIER_OF_DATASET, build_verifier
-from open_rl.rewards.verifier import Row, Verifier
+from open_rl.rewards.verifiers.base import Row, Verifier
+from open_rl.rewards.verifiers.registry import VERIFIER_OF_DATASET, build_verifier
+from open_rl.types import Task
 
 AUTO = "auto"
 # open-instruct's datasets whose `ground_truth` is tests or constraints, and not an answer.

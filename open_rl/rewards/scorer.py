@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
-from open_rl.episode import Episode, Score, Task
-from open_rl.reasoning import OPEN
+from open_rl.chat.reasoning import OPEN
 from open_rl.rewards.pool import RewardPool
 from open_rl.rewards.routing import Reward
-from open_rl.rewards.verifier import Reply
+from open_rl.rewards.verifiers.base import Reply
+from open_rl.types import Episode, Score, Task
 
 
 class Scorer:

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, Self
 
 from olmo_core.distributed.utils import get_world_size
 
-from open_rl.batch import RankBatch
+from open_rl.cluster.memory import explaining_out_of_memory
 from open_rl.cluster.nodes import Node
 from open_rl.cluster.ranks import dealt_by_first_rank, is_first_rank, on_first_rank
 from open_rl.errors import RolloutError, Stopped
-from open_rl.plan import Plan
+from open_rl.packing.batches import RankBatch
 from open_rl.rollout.process import RolloutProcess
 from open_rl.rollout.service import Step
 from open_rl.rollout.stream import Cursor
-from open_rl.rollout.transfer import Bucket, call
-from open_rl.sizing import Sizing
-from open_rl.sizing.gpu_memory import explaining_out_of_memory
+from open_rl.run.plan import Plan
+from open_rl.run.sizing.fit import Sizing
+from open_rl.samplers.transfer.base import Bucket, call
 
 
 class _Weights(NamedTuple):

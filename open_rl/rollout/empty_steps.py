@@ -1,9 +1,9 @@
 """Decides what a series of steps with nothing to train on means: a solved task, or a fault."""
 
 from open_rl.config import Config
-from open_rl.episode import Group
 from open_rl.errors import NoSignalError
 from open_rl.rollout.stream import StepGroups
+from open_rl.types import Group
 
 
 class EmptySteps:

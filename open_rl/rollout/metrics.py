@@ -6,8 +6,8 @@ from math import comb
 from statistics import fmean, pstdev
 
 from open_rl.config import pass_at_sizes
-from open_rl.episode import Episode, Group
-from open_rl.rollout.imports import missing_modules
+from open_rl.rollout.missing_imports import missing_modules
+from open_rl.types import Episode, Group
 
 
 def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from open_rl.episode import Episode
-from open_rl.rewards.code.imports import MOST_SHOWN
-from open_rl.rollout.imports import missing_modules
+from open_rl.rewards.verifiers.code.imports import MOST_SHOWN
+from open_rl.rollout.missing_imports import missing_modules
+from open_rl.types import Episode
 
 
 class Notices:

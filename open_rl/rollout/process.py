@@ -12,13 +12,13 @@ from typing import Any
 
 from open_rl.cluster.nodes import Node
 from open_rl.errors import OpenRLError, StallError, Stopped
-from open_rl.plan import Plan
-from open_rl.processes import private_folder
-from open_rl.rollout import transfer
-from open_rl.rollout.ipc_transfer import by_cuda_ipc
-from open_rl.rollout.sampler import Health
-from open_rl.sizing import Sizing
-from open_rl.worker import Worker
+from open_rl.run.plan import Plan
+from open_rl.run.sizing.fit import Sizing
+from open_rl.samplers.base import Health
+from open_rl.samplers.transfer import base as transfer
+from open_rl.samplers.transfer.ipc import by_cuda_ipc
+from open_rl.system.processes import private_folder
+from open_rl.system.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ def _sender(
     if sizing.transfer == "ipc":
         return by_cuda_ipc
     if sizing.transfer == "nccl" and plan.train:
-        from open_rl.rollout.nccl_transfer import NcclTransfer
+        from open_rl.samplers.transfer.nccl import NcclTransfer
 
         nccl = NcclTransfer()
         stack.callback(nccl.close)

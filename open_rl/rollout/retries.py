@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from open_rl.episode import Group, Task
 from open_rl.errors import RewardError
-from open_rl.rollout.player import Player
+from open_rl.rollout.group_runner import Player
+from open_rl.types import Group, Task
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
 # A probe can fail by chance, or take longer than the whole wait, so one failure proves little.

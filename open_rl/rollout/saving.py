@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from open_rl.episode import Group
 from open_rl.errors import StorageError, writing
-from open_rl.plan import Plan
-from open_rl.records import save_groups
-from open_rl.run_dir import RunDir
-from open_rl.sizing.memory import GIB, moment_bytes, parameter_count, trained_count, width_of
+from open_rl.run.plan import Plan
+from open_rl.run.sizing.memory import GIB, moment_bytes, parameter_count, trained_count, width_of
+from open_rl.storage.run_dir import RunDir
+from open_rl.storage.saved_rollouts import save_groups
+from open_rl.types import Group
 
 # These cover what the parameter counts leave out: norms, the tokenizer and the trainer's state.
 _MARGIN, _METADATA_BYTES = 1.05, 2**19

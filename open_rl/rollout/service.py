@@ -12,25 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from open_rl.batch import RankBatch, rank_batches
 from open_rl.cluster.nodes import Node
-from open_rl.envs.turns import Limits
-from open_rl.episode import Group
 from open_rl.errors import ActorError
-from open_rl.plan import Plan
-from open_rl.rollout.actor_pool import ActorPool
+from open_rl.packing.batches import RankBatch, rank_batches
+from open_rl.rollout.deterministic import LockstepPlayer
 from open_rl.rollout.empty_steps import EmptySteps
-from open_rl.rollout.lockstep import LockstepPlayer
+from open_rl.rollout.group_runner import CacheBudget, Player
 from open_rl.rollout.metrics import eval_metrics, step_metrics
 from open_rl.rollout.notices import Notices
-from open_rl.rollout.player import CacheBudget, Player
 from open_rl.rollout.retries import Retries
-from open_rl.rollout.sampler import Health, Sampler, Sampling
 from open_rl.rollout.saving import RolloutSaver
 from open_rl.rollout.step_batches import step_batches
 from open_rl.rollout.stream import Cursor, RolloutStream
-from open_rl.rollout.vllm_server import Server, start_server, users_server
-from open_rl.sizing import Sizing
+from open_rl.rollout.turns import Limits
+from open_rl.run.plan import Plan
+from open_rl.run.sizing.fit import Sizing
+from open_rl.samplers.base import Health, Sampler, Sampling
+from open_rl.samplers.vllm.actor_pool import ActorPool
+from open_rl.samplers.vllm.server import Server, start_server, users_server
+from open_rl.types import Group
 
 # The parity check of a restarted actor takes this many replies, of at most this many tokens.
 _CHECKED_REPLIES, _CHECKED_TOKENS = 32, 128
@@ -72,7 +72,7 @@ class RolloutService:
             )
             self._sampler, self.join_group, self.admit_actor = pool, pool.join_group, pool.admit
         else:
-            from open_rl.rollout.embedded import EmbeddedSampler
+            from open_rl.samplers.embedded.sampler import EmbeddedSampler
 
             remembered = sizing.kv_cache_tokens // 2 if self._config.interactive else 0
             self._sampler = EmbeddedSampler(

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 
-from open_rl.batch import RankBatch, rank_batches
 from open_rl.config import Config
-from open_rl.episode import Group
 from open_rl.objective.advantages import Advantages
-from open_rl.sizing.memory import TrainerSizing
+from open_rl.packing.batches import RankBatch, rank_batches
+from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.types import Group
 
 
 def step_batches(

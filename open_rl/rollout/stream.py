@@ -9,10 +9,10 @@ from functools import cached_property, partial
 from open_rl.config import Config
 from open_rl.data.curriculum import Curriculum
 from open_rl.data.order import Order
-from open_rl.episode import Group, Task
 from open_rl.objective.advantages import select
-from open_rl.rollout.player import Player
+from open_rl.rollout.group_runner import Player
 from open_rl.rollout.retries import Retries
+from open_rl.types import Group, Task
 
 
 @dataclass

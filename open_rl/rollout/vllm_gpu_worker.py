@@ -22,5 +22,5 @@ class WorkerExtension:
 WeightTransferEngineFactory.register_engine("ipc_in_place", InPlaceIpcEngine)
 # vLLM still chooses the backend. This one takes FlashAttention's place, wherever that is chosen.
 register_backend(
-    AttentionBackendEnum.FLASH_ATTN, "open_rl.rollout.vllm_attention.SharedPrefixBackend"
+    AttentionBackendEnum.FLASH_ATTN, "open_rl.samplers.vllm.attention.SharedPrefixBackend"
 )

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import null_gpu
 import tiny
 from open_rl import Config, ModelSource
-from open_rl.plan import Plan
+from open_rl.run.plan import Plan
 
 _SIZES = (
     "num_hidden_layers",

@@ -3,7 +3,7 @@
 import null_gpu
 import shapes
 from open_rl import GRPOTrainModule
-from open_rl.sizing.memory import TrainerSizing
+from open_rl.run.sizing.memory import TrainerSizing
 
 
 def count_parameters_on_the_gpu(name):

@@ -12,12 +12,12 @@ import null_gpu
 import shapes
 from open_rl.config import OptimConfig
 from open_rl.errors import OpenRLError
-from open_rl.sizing.memory import GIB
+from open_rl.run.sizing.memory import GIB
 
 
 def update_with_no_actor():
     """Return the bytes that updates leave behind, and whether the user's setting still holds."""
-    from open_rl.rollout.ipc_transfer import by_cuda_ipc
+    from open_rl.samplers.transfer.ipc import by_cuda_ipc
 
     nobody = SimpleNamespace(submit=lambda *_: Future(), result=lambda _: 0.0)
     torch.empty(4 * GIB, dtype=torch.uint8, device="cuda")  # This leaves a free block to reuse.
@@ -39,7 +39,7 @@ def test_updates_leave_nothing_behind_and_work_beside_expandable_segments(variab
 
 
 def offloaded_step():
-    from open_rl.train.optimizer import Optimizer
+    from open_rl.training.optimizer import Optimizer
 
     model = torch.nn.Sequential(*(torch.nn.Linear(6000, 3000, device="cuda") for _ in range(2)))
     optimizer, copies, copy = Optimizer(model, OptimConfig(), offload=True), [], torch.Tensor.copy_
@@ -66,7 +66,7 @@ def test_offloaded_moments_are_pinned_and_copied_on_several_streams_at_once():
 def outgrow_the_share():
     """Return the error, the allocator's peak and its cap, when a pack is far above the plan."""
     from open_rl.doctor.largest_step import FirstRank, largest_episodes
-    from open_rl.sizing import size_run
+    from open_rl.run.sizing.fit import size_run
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # The null GPU has no cuDNN.
     plan = shapes.plan("qwen3-0.6b", trainer={"compile": False})
@@ -89,7 +89,7 @@ def test_the_trainer_keeps_to_its_share_and_names_the_keys_when_that_runs_out():
 
 def ignore_the_estimate():
     from open_rl.doctor.largest_step import FirstRank
-    from open_rl.sizing import size_run
+    from open_rl.run.sizing.fit import size_run
 
     plan = shapes.plan("qwen3-4b", actor={"kv_cache_gib": 1})
     with pytest.raises(OpenRLError) as caught:
@@ -104,7 +104,7 @@ def test_a_model_that_is_tried_in_spite_of_the_estimate_ends_in_the_named_error(
 
 def run_out_while_a_restarted_actor_gets_weights():
     from open_rl.rollout import client
-    from open_rl.rollout.sampler import Health
+    from open_rl.samplers.base import Health
 
     process = Mock(health=Health(wants_weights=True), **{"poll.return_value": True})
     with (

@@ -11,8 +11,8 @@ from torch._dynamo.utils import counters
 import null_gpu
 import tiny
 from open_rl import Episode, GRPOTrainModule, ModelSource
-from open_rl.batch import rank_batches
-from open_rl.sizing.memory import TrainerSizing
+from open_rl.packing.batches import rank_batches
+from open_rl.run.sizing.memory import TrainerSizing
 
 # Inductor chooses some kernels by size, so packs span the lengths of a real run's.
 PACK_LENGTH = 16384

@@ -1,0 +1,114 @@
+"""Finds out, by trying, in which form a template wants its messages."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, Self
+
+from open_rl.chat.reasoning import unclosed_reasoning
+from open_rl.errors import DataError
+from open_rl.types import Message
+
+Render = Callable[[list[Message], list[dict[str, Any]] | None, bool], str]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+# Texts that no template writes by itself.
+QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
+ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
+FUNCTION = {"name": "probe_function", "arguments": {"probe_key": "ProbeValue"}}
+CALL: Message = {"role": "assistant", "content": "", "tool_calls": [{"function": FUNCTION}]}
+RESULT: Message = {"role": "tool", "content": "ProbeResult"}
+_PARAMETERS = {"probe_key": {"type": "string", "description": "A key."}}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "probe_function",
+            "description": "ProbeDescription",
+            "parameters": {"type": "object", "properties": _PARAMETERS, "required": ["probe_key"]},
+        },
+    }
+]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    content_as_parts: bool = False
+    # None where reasoning goes in the content.
+    reasoning_field: str | None = None
+    # The `<think>` with which its prompt ends, if any.
+    opens_reasoning: str = ""
+    writes_calls: bool = False
+    arguments_as_text: bool = False
+    content_beside_calls: str | None = ""
+    needs_call_ids: bool = False
+    shows_tools: bool = False
+
+    @classmethod
+    def probe(cls, render: Render) -> Self:
+        def shown(dialect: Self, messages: list[Message], tools: Any = None) -> str:
+            with suppress(DataError):
+                return render(dialect.translate(messages), tools, messages[-1] in prompts)
+            return ""
+
+        prompts, dialect = (QUESTION, RESULT), cls()
+        if "ProbeAnswer" not in shown(dialect, [QUESTION, ANSWER]):
+            dialect = cls(content_as_parts=True)
+        for candidate in dialect._ways_to_call():
+            call = shown(candidate, [QUESTION, CALL], TOOLS)
+            # A template that wants text prints a dict in Python's quotes, if at all.
+            written = "ProbeValue" in call and "{'probe_key': 'ProbeValue'}" not in call
+            if written and "ProbeResult" in shown(candidate, [QUESTION, CALL, RESULT], TOOLS):
+                dialect = candidate
+                break
+        for field, turn in product(REASONING_FIELDS, (ANSWER, CALL)):
+            if "ProbeThought" in shown(dialect, [QUESTION, turn | {field: "ProbeThought"}]):
+                dialect = replace(dialect, reasoning_field=field)
+                break
+        return replace(
+            dialect,
+            opens_reasoning=unclosed_reasoning(shown(dialect, [QUESTION])),
+            shows_tools="ProbeDescription" in shown(dialect, [QUESTION], TOOLS),
+        )
+
+    def _ways_to_call(self) -> Iterator[Self]:
+        for ids, as_text, content in product((False, True), (False, True), ("", None)):
+            yield replace(
+                self,
+                writes_calls=True,
+                needs_call_ids=ids,
+                arguments_as_text=as_text,
+                content_beside_calls=content,
+            )
+
+    def translate(self, messages: Sequence[Message]) -> list[Message]:
+        translated: list[Message] = []
+        unanswered: list[dict[str, Any]] = []
+        for index, message in enumerate(messages):
+            message = dict(message)
+            if calls := message.pop("tool_calls", None):
+                if not self.writes_calls:
+                    raise DataError("the chat template cannot write tool calls")
+                message["tool_calls"] = [self._call(c, index, i) for i, c in enumerate(calls)]
+                message["content"] = message["content"] or self.content_beside_calls
+                unanswered = message["tool_calls"][::-1]
+            elif message["role"] == "tool" and self.needs_call_ids and unanswered:
+                call = unanswered.pop()
+                message = {"tool_call_id": call["id"], "name": call["function"]["name"], **message}
+            if self.content_as_parts and message["content"]:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            translated.append(message)
+        return translated
+
+    def _call(self, call: dict[str, Any], message: int, place: int) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        if self.arguments_as_text and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        elif isinstance(arguments, str) and not self.arguments_as_text:
+            arguments = json.loads(arguments)
+        made_up = {"id": f"c{message:05d}{place:03d}"} if self.needs_call_ids else {}
+        function = call["function"] | {"arguments": arguments}
+        return {"type": "function", **made_up, **call, "function": function}

@@ -1,0 +1,50 @@
+"""What a job is under any scheduler: a name, a command, and a config that no longer changes."""
+
+import math
+import re
+
+import yaml
+
+from open_rl.cluster.placement import place
+from open_rl.config import Config
+from open_rl.errors import ConfigError
+from open_rl.storage.run_dir import RunDir
+
+TRAIN = "-m open_rl train"
+
+
+class _QuotingDumper(yaml.SafeDumper):
+    """Puts all but plain words in double quotes, where any character has an escape."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        plain = re.fullmatch(r"[\w./+-]+", value)
+        return super().represent_scalar(tag, value, style if plain else '"')
+
+
+def freeze(config: Config) -> str:
+    """YAML with one line to a value, and nothing that a shell or a template would expand."""
+    settings = config.model_dump(mode="json", exclude_unset=True)
+    text = yaml.dump(settings, Dumper=_QuotingDumper, sort_keys=False, width=math.inf)
+    return text.replace("$", r"\x24").replace("{{", r"{\x7b")
+
+
+def with_gpus(config: Config, *, available: bool = True) -> Config:
+    """Fixes the GPUs of a node, by default at the fewest that will do, and refuses too few."""
+    given = config.resources.gpus_per_node
+    *fewer, most = [given] if given is not None else range(1, 9) if available else [0]
+    gpus = next((count for count in fewer if _holds(config, count)), most)
+    place(config, gpus)
+    resources = config.resources.model_copy(update={"gpus_per_node": gpus})
+    return config.model_copy(update={"resources": resources})
+
+
+def _holds(config: Config, gpus_per_node: int) -> bool:
+    try:
+        place(config, gpus_per_node)
+    except ConfigError:
+        return False
+    return True
+
+
+def job_name(run_dir: RunDir) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", run_dir.path.name)[:60].strip("-") or "open-rl"

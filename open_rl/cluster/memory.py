@@ -1,0 +1,40 @@
+"""Keeps the trainer within its share of a GPU, and says what to change when that runs out."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from open_rl.cluster.ranks import is_first_rank
+from open_rl.errors import GpuMemoryError, says_out_of_gpu_memory
+from open_rl.run.sizing.memory import GIB
+
+log = logging.getLogger(__name__)
+
+
+def limit_gpu_memory(limit: int | None) -> None:
+    """Cap the first rank's allocator, which would otherwise keep memory that its actor needs."""
+    if limit and is_first_rank():
+        total = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not says_out_of_gpu_memory(str(error)):
+            raise
+        free, total = torch.cuda.mem_get_info()
+        held = torch.cuda.memory_reserved()
+        allowed = min(held + free, torch.cuda.get_per_process_memory_fraction() * total)
+        log.info("The GPU's memory ran out:\n%s", torch.cuda.memory_summary(abbreviated=True))
+        raise GpuMemoryError(
+            f"the trainer ran out of GPU memory. It can use {allowed / GIB:.1f} of the GPU's "
+            f"{total / GIB:.1f} GiB. Lower trainer.pack_length, or set "
+            "trainer.activation_checkpointing=true or trainer.offload_optimizer=true. If the actor "
+            "shares the GPU, lower actor.kv_cache_gib. `open-rl doctor CONFIG` measures a "
+            "config's largest step"
+        ) from None

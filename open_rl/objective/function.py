@@ -1,0 +1,57 @@
+"""A surrogate or an advantage function, ours or a user's. It gets the arguments that it names."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from open_rl.config.objective import ObjectiveConfig
+from open_rl.errors import ConfigError, OpenRLError, nearest
+from open_rl.system import user_code
+
+# Keys of the objective that mean something only to a function that names them.
+SETTINGS = ("clip_low", "clip_high", "dual_clip", "tau_positive", "tau_negative")
+
+
+class Part:
+    """The function that `objective.<key>` names. `inputs` are what a call can give it."""
+
+    def __init__(
+        self,
+        config: ObjectiveConfig,
+        key: str,
+        builtins: Mapping[str, Callable[..., Any]],
+        inputs: Collection[str],
+        error: type[OpenRLError],
+    ) -> None:
+        name = getattr(config, key)
+        self._label, self._error = f"objective.{key}: {name}", error
+        self._function = builtins.get(name) or user_code.load(
+            name, f"objective.{key}", builtins, ConfigError
+        )
+        if taken := config.options.keys() & {*inputs, *SETTINGS}:
+            raise ConfigError(f"objective.options: the name {min(taken)} is taken")
+        settings = {key: getattr(config, key) for key in SETTINGS} | config.options
+        parameters = inspect.signature(self._function).parameters
+        self.takes = set(parameters)
+        self._settings = {name: settings[name] for name in self.takes & settings.keys()}
+        offered = [*inputs, *settings]
+        for name, parameter in parameters.items():
+            optional = parameter.default is not parameter.empty
+            if optional and name in SETTINGS and parameter.default != settings[name]:
+                raise ConfigError(
+                    f"{self._label} has its own default for {name}, but would get "
+                    f"{settings[name]}; set objective.{name}"
+                )
+            if not (optional or name in offered or parameter.kind == parameter.VAR_KEYWORD):
+                hint = nearest(name, offered)
+                raise ConfigError(f"{self._label} takes {name!r}, which nothing gives; {hint}")
+
+    def __call__(self, **inputs: Any) -> Any:
+        wanted = {name: value for name, value in inputs.items() if name in self.takes}
+        try:
+            return self._function(**wanted, **self._settings)
+        except Exception as error:
+            raise self.fault(f"failed: {user_code.describe(error)}") from None
+
+    def fault(self, what: str) -> OpenRLError:
+        return self._error(f"{self._label} {what}")

@@ -1,0 +1,44 @@
+"""Reads a run's metrics, and sorts them into charts."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from open_rl.report.questions import QUESTIONS, pattern_of
+from open_rl.storage.metrics_log import read_metrics
+
+# Steps, and the value at each. None stands for a value that was not finite.
+Curve = tuple[list[int], list[float | None]]
+
+
+def read_curves(file: Path) -> tuple[dict[str, Curve], list[str]]:
+    """By metric, with a note if lines had to be left out."""
+    steps, damaged = read_metrics(file)
+    curves: dict[str, Curve] = defaultdict(lambda: ([], []))
+    for step, record in steps.items():
+        for name, value in record.items():
+            curves[name][0].append(step)
+            curves[name][1].append(value and float(f"{value:.6g}"))
+    if damaged:
+        where = f"{len(damaged):,} in all, from line {damaged[0]}"
+        return curves, [f"damaged lines of {file.name} are left out ({where})"]
+    return curves, []
+
+
+def lay_out(logged: set[str]) -> list[dict[str, Any]]:
+    """A section for each question that has data, and a closed one for all other metrics."""
+    names, unasked, sections = sorted(logged), set(logged), []
+    for question, charts in QUESTIONS.items():
+        found = {
+            chart.title: [n for p in chart.metrics for n in names if re.fullmatch(pattern_of(p), n)]
+            for chart in charts
+        }
+        unasked.difference_update(*found.values())
+        sections.append(_section(question, found, is_open=True))
+    sections.append(_section("Everything else", {n: [n] for n in sorted(unasked)}, is_open=False))
+    return [section for section in sections if section["charts"]]
+
+
+def _section(title: str, charts: dict[str, list[str]], *, is_open: bool) -> dict[str, Any]:
+    return {"title": title, "open": is_open, "charts": [c for c in charts.items() if c[1]]}

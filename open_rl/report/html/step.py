@@ -1,0 +1,120 @@
+"""Packs the rollouts of one step: columns to filter by, and a block that holds their tokens."""
+
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from open_rl.report.html.blocks import ABSENT, as_bytes, as_json, encode_block
+from open_rl.report.html.token_text import Pieces
+from open_rl.types import Episode, Group, common_prefix
+
+Gaps = Mapping[tuple[int, int], np.ndarray]
+
+
+def step_columns(groups: Mapping[int, Group], gaps: Gaps) -> dict[str, list[Any]]:
+    rows = [
+        {
+            "group": number,
+            "sample": sample,
+            "dataset": group.task.dataset,
+            "status": episode.status,
+            "reward": episode.score.reward,
+            "advantage": episode.advantage and round(episode.advantage, 4),
+            "length": episode.length,
+            "gap": _worst(gaps.get((number, sample))),
+            "truncated": int(episode.truncated),
+            "failed": int(bool(episode.score.error or episode.score.timed_out)),
+        }
+        for number, group in groups.items()
+        for sample, episode in enumerate(group.episodes)
+    ]
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _worst(gaps: np.ndarray | None) -> float | None:
+    if gaps is None or not len(gaps):
+        return None
+    return np.inf if np.isnan(worst := np.abs(gaps).max()) else float(f"{worst:.3g}")
+
+
+def step_block(groups: Mapping[int, Group], gaps: Gaps, pieces: Pieces) -> bytes:
+    """A line of JSON that describes the groups, then five planes with a byte for each token."""
+    tape, described = _Tape(), {}
+    for number, group in groups.items():
+        described[number] = {
+            "origin": group.task.origin,
+            "answer": group.task.columns.get("answer"),
+            "prompt": tape.add(group.task.prompt_ids),
+            "samples": [
+                _describe(episode, with_text=not pieces.tokenizer)
+                | tape.add_episode(episode, group.task.prompt_ids, gaps.get((number, sample)))
+                for sample, episode in enumerate(group.episodes)
+            ],
+        }
+    return encode_block(as_json(described) + b"\n", *tape.planes(pieces))
+
+
+def _describe(episode: Episode, *, with_text: bool) -> dict[str, Any]:
+    score = episode.score
+    # No turn read what came after the last one, so the tokens do not have it.
+    unread = takewhile(lambda message: message["role"] != "assistant", episode.messages[::-1])
+    return {
+        "parts": score.parts,
+        "extra": score.extra | score.metrics,
+        "error": score.error,
+        "timedOut": score.timed_out,
+        "versions": episode.policy_versions,
+        "turns": episode.turns,
+        "limit": episode.limit,
+        "unread": list(unread)[::-1],
+        "completion": episode.completion if with_text else None,
+    }
+
+
+class _Tape:
+    """A step's tokens end to end. What is added is known by its start and stop."""
+
+    def __init__(self) -> None:
+        self._ids: list[np.ndarray] = []
+        self._sampled: list[np.ndarray] = []
+        self._logprobs = [np.empty(0, np.float32)]
+        self._gaps: list[tuple[int, int, np.ndarray]] = []
+        self._borders = [0]
+
+    def add(self, ids: np.ndarray, sampled: np.ndarray | None = None) -> list[int]:
+        self._ids.append(ids)
+        self._sampled.append(np.zeros(len(ids), bool) if sampled is None else sampled)
+        self._borders.append(self._borders[-1] + len(ids))
+        return self._borders[-2:]
+
+    def add_episode(
+        self, episode: Episode, prompt_ids: np.ndarray, gaps: np.ndarray | None
+    ) -> dict[str, Any]:
+        """Of each sequence's context, only the part that differs from what is shown before it."""
+        before, start, sequences = prompt_ids, self._borders[-1], []
+        for sequence in episode.sequences:
+            shared = common_prefix(before, sequence.prompt_ids)
+            context = self.add(sequence.prompt_ids[shared:])
+            reply = self.add(sequence.reply_ids, trained := sequence.trained)
+            self._logprobs.append(sequence.logprobs[trained])
+            sequences.append({"shared": shared, "context": context, "reply": reply})
+            before = sequence.token_ids
+        if gaps is not None:
+            self._gaps.append((start, self._borders[-1], gaps))
+        return {"sequences": sequences}
+
+    def planes(self, pieces: Pieces) -> list[bytes]:
+        """Three for the number of a token's piece, one for its logprob and one for its gap."""
+        ids, sampled = np.concatenate(self._ids), np.concatenate(self._sampled)
+        borders = np.diff(sampled, prepend=False, append=False)
+        borders[self._borders] = True
+        numbers = pieces.number(ids, borders[:-1]).view(np.uint8).reshape(-1, 4)
+        logprobs, gaps = np.full((2, len(ids)), ABSENT, np.int8)
+        logprobs[sampled] = as_bytes(np.concatenate(self._logprobs))
+        measured = np.zeros(len(ids), bool)
+        for start, stop, _ in self._gaps:
+            measured[start:stop] = sampled[start:stop]
+        gaps[measured] = as_bytes(np.concatenate([[], *(values for *_, values in self._gaps)]))
+        return [plane.tobytes() for plane in (*numbers.T[:3], logprobs, gaps)]

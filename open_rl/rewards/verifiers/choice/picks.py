@@ -1,0 +1,205 @@
+"""Reads which options a reply puts forward, by letter or by text. More than one is a hedge.
+
+The reading never depends on the right answer, so a reply is always one guess at most.
+"""
+
+import re
+
+from open_rl.rewards.verifiers.choice import letters
+from open_rl.rewards.verifiers.choice.options import MARK, OptionMarker, letters_of, plain
+
+# A box may hold braces three deep.
+_BOX = r"\\boxed ?\{(" + r"(?:[^{}]|\{" * 3 + r"[^{}]*+" + r"\})*+" * 3 + r")\}"
+_ENCLOSED = re.compile(rf"{_BOX}|<answer>([^<]*+)</answer>")
+# What shows that an answer is complete. A full stop after a digit may be a decimal point.
+_CLOSURE = re.compile(
+    rf"{_BOX}|</answer>|\n|[.!?](?=\s)|(?<!\d)[.!]\Z|。|\b[A-Za-z]\)|\*\*[^*\n]{{1,200}}\*\*"
+    r"|(?<=\w)(?=,? (?:because|since|which) )"
+)
+_GOES_ON_TO_HEDGE = re.compile(
+    r"[\s$*(,]*+(?:/|(?i:or|maybe|perhaps|possibly)\b)|(?:,| and) \(?[A-Z]\b"
+)
+
+_NAMED = rf"(?i:(?:the|an?|option|choice) )?[(\['\u2018\u201c]?({MARK})[)\]'\u2019\u201d]?"
+# An option's text is the whole answer only if its clause ends there. "Paris Hilton" is not Paris.
+_ENDS = (
+    r"(?=$|[.!;](?!\S)|(?:[,:]| [-\u2013\u2014]) (?!\d)|[,:]$| \("
+    r"| (?:or|because|since|as|which|and (?:I|it|that|not))\b)"
+)
+_STATED = re.compile(letters.STATES + _NAMED)
+_ENDORSED = re.compile(rf"(?:^|(?<=[.!;,:] )|(?<=think )){_NAMED}(?={letters.ENDORSES})", re.M)
+_ASSERTED = re.compile(
+    rf"(?:^(?:#### )?|[.!,:=] |'s |\b(?:is|are|was|were|be|say|equals|[Ss]o) |(?<={MARK}) but )"
+    rf"{letters.ADVERB}{_NAMED}{_ENDS}"
+    rf"|^{_NAMED}(?= (?:is|are|was|were) the\b)",
+    re.M,
+)
+_STATED_OTHER = re.compile(rf"{letters.STATES}(?:(?!{MARK})\S){{1,200}}(?:$|(?<=[.!]) )", re.M)
+_DIGIT = re.compile(r"\d")
+_CLAUSE_END = re.compile(_ENDS, re.M)
+_LAST_CLAUSE = re.compile(r"(?s:.*(?:[.!?;,\n]| so | but ))?(.*)")
+_DENIAL = re.compile(
+    r"\b(?:not|never|cannot|if|whether|unless|suppose|assume|(?<!no )doubt|false|wrong|incorrect)\b"
+    r"|n['\u2019]t\b",
+    re.I,
+)
+_DENIED_AFTER = re.compile(
+    r"[,.]? (?:which |(?:but )?(?:that|this|it) )?(?:is|was) (?:the )?(?:wrong|incorrect|not "
+    r"(?:correct|right|the answer))",
+    re.I,
+)
+_OR = re.compile(r"[,.]? \(?(?:or|maybe|perhaps|possibly) (?!you|I\b)", re.I)
+# An option's text straight after a pick, as in "B. Rome" or "Paris. Wait, it's Rome". On a later
+# line it must end that line, because "1. Add them" begins an explanation.
+_TEXT_BESIDE = re.compile(
+    r"[)\]]?[.:,;]?(?: -)?(?:(?P<same_line> )|\n\n?(?:- )?)\(?"
+    r"(?i:(?:or|and|but|maybe|perhaps|possibly|as well as|no|wait|actually|it's|it is),? ){0,4}"
+    rf"{_NAMED}(?(same_line)(?:[.!]?$|[.!] | or | because )|[.,]?$)",
+    re.M,
+)
+# The characters on each side of a pick in which a denial or a hedge is looked for.
+_CONTEXT = 200
+# Stands for an alternative whose letter is not known. It sorts before every letter.
+_SOMETHING_ELSE = "?"
+
+
+def picked_options(answer: str, cut_off: bool, options: dict[str, str], last: str) -> set[str]:
+    """The letters of the options that an answer picks. No option has a letter after `last`.
+
+    With `cut_off`, the answer is the `closed_part` of a reply that met a limit on tokens.
+    """
+    if not cut_off and len(answer.strip()) > 1 and (whole := letters_of(answer, options)):
+        return whole
+    reading = _Reading(answer, options)
+    picked = reading.stated() or reading.endorsed()
+    if cut_off:
+        # Any other letter may begin a list of the options, or a discussion of them.
+        picked = picked or _Reading(answer.rpartition("\n")[0], options).alone()
+    else:
+        picked = picked or reading.alone() or reading.leading() or reading.mentioned()
+        if all(letter > last for letter in picked):
+            picked = reading.asserted()
+    return {letter for letter in picked if letter <= last}
+
+
+def closed_part(answer: str) -> str:
+    """What a cut-off reply completed. "The answer is A" may have gone on as "Athens"."""
+    end = max((found.end() for found in _CLOSURE.finditer(answer)), default=0)
+    return "" if _GOES_ON_TO_HEDGE.match(answer, end) else answer[:end]
+
+
+def _as_letter(enclosed: re.Match[str], options: dict[str, str]) -> str:
+    """A box or an answer tag, with the text of an option replaced by its letter."""
+    text = re.sub(r"\\text[a-z]*\{([^{}]*)\}", r"\1", enclosed[1] or enclosed[2] or "")
+    text = text.strip("$* \n")
+    bare = {letter: option.strip("$ ") for letter, option in options.items()}
+    named = set() if text.upper() in options else letters_of(text, bare)
+    return rf"\boxed{{{' or '.join(sorted(named))}}}" if named else enclosed[0]
+
+
+class _Reading:
+    """The ways in which an answer can pick, from the strongest to the weakest."""
+
+    def __init__(self, answer: str, options: dict[str, str]) -> None:
+        text = _ENCLOSED.sub(lambda found: _as_letter(found, options), answer)
+        text = plain(re.sub(r"\\boxed|<answer>", " Answer: ", text))
+        self._options, self._marker = options, OptionMarker(options)
+        self._longest_option = max(map(len, options.values()), default=0)
+        # Letters are read from the first of these, and the texts of options from the second.
+        self._lettered = letters.without_false_picks(self._marker.mark_lettered(text))
+        self._marked = self._marker.mark_all(text)
+
+    def stated(self) -> set[str]:
+        statements = self._undenied(_STATED)
+        # "The answer is 2 more than x" states nothing, but it does rival a complete statement.
+        complete = any(_CLAUSE_END.match(self._marked, found.end()) for found in statements)
+        by_text = self._by_text(statements) if complete else set()
+        return by_text | self._by_letter(letters.stated(self._lettered))
+
+    def endorsed(self) -> set[str]:
+        endorsements = self._undenied(_ENDORSED)
+        by_text = self._by_text(endorsements)
+        for found in endorsements:
+            before, after = self._around(found)
+            sentence = (
+                re.split(r"[.!?\n]", before)[-1] + re.split(r"[.!?\n]| because | since ", after)[0]
+            )
+            by_text |= self._not_ruled_out(sentence)
+        return by_text | self._by_letter(letters.endorsed(self._lettered))
+
+    def alone(self) -> set[str]:
+        return self._by_letter(letters.alone(self._lettered))
+
+    def leading(self) -> set[str]:
+        return self._by_letter(letters.leading(self._lettered))
+
+    def mentioned(self) -> set[str]:
+        mentions = letters.mentioned(self._lettered)
+        return {found[1] for found in mentions}.union(*map(self._text_beside, mentions))
+
+    def asserted(self) -> set[str]:
+        """Prose such as "It is Paris" picks every option that it names and does not rule out.
+
+        It picks none if the reply states an answer that is no option, or goes on to another number.
+        """
+        assertions = self._undenied(_ASSERTED)
+        if not assertions or self._undenied(_STATED_OTHER):
+            return set()
+        picked = self._by_text(assertions)
+        is_number = any(_DIGIT.search(self._options.get(letter, "")) for letter in picked)
+        if is_number and _DIGIT.search(self._marked, max(found.end() for found in assertions)):
+            return set()
+        return picked | self._not_ruled_out(self._marked)
+
+    def _not_ruled_out(self, marked: str) -> set[str]:
+        return {found[1] for found in letters.mentioned(self._with_letters(marked))}
+
+    def _around(self, found: re.Match[str]) -> tuple[str, str]:
+        """The marked text on each side of the end of a match."""
+        end = found.end()
+        return self._marked[max(end - _CONTEXT, 0) : end], self._marked[end : end + _CONTEXT]
+
+    def _by_letter(self, picks: list[re.Match[str]]) -> set[str]:
+        picked = set()
+        for pick in picks:
+            picked |= {pick[1], *letters.alternative(self._lettered, pick.end(1))}
+            picked |= self._text_beside(pick)
+        return picked
+
+    def _text_beside(self, pick: re.Match[str]) -> set[str]:
+        after = self._lettered[pick.end(1) : pick.end(1) + self._longest_option + _CONTEXT]
+        named = self._named_at_start(self._marker.mark_all(after))
+        return set() if pick[1] in named else named
+
+    def _named_at_start(self, marked: str) -> set[str]:
+        found = _TEXT_BESIDE.match(marked)
+        return self._marker.letters[found[2]] if found else set()
+
+    def _by_text(self, picks: list[re.Match[str]]) -> set[str]:
+        picked = set()
+        for pick in picks:
+            _, after = self._around(pick)
+            others = letters.alternative(self._with_letters(")" + after), 0)
+            others |= self._named_at_start(after)
+            picked |= self._marker.letters[pick[pick.lastindex or 0]] | others
+            if not others and _OR.match(after):
+                picked.add(_SOMETHING_ELSE)
+        return picked
+
+    def _undenied(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+        # A reply that loops repeats one context many times, and each is read once.
+        in_context = {self._around(found): found for found in pattern.finditer(self._marked)}
+        return [
+            found
+            for (before, after), found in in_context.items()
+            if not _DENIAL.search(_LAST_CLAUSE.sub(r"\1", before, count=1))
+            and not _DENIED_AFTER.match(after)
+        ]
+
+    def _with_letters(self, marked: str) -> str:
+        """The text with each mark as "option B", so that the patterns for letters apply."""
+        pattern = rf"(?i:\b(?:the|an?|option) )?({MARK})"
+        text = re.sub(
+            pattern, lambda found: f"option {min(self._marker.letters[found[1]])}", marked
+        )
+        return letters.without_false_picks(text.replace("(option ", "("))

@@ -1,0 +1,5 @@
+"""The `code` reward."""
+
+from open_rl.rewards.verifiers.code.verifier import Code
+
+__all__ = ["Code"]

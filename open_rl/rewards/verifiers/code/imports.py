@@ -1,0 +1,43 @@
+"""Finds the modules that a solution imports and the sandbox lacks."""
+
+import ast
+import sys
+from collections.abc import Collection, Iterator, Sequence
+
+from open_rl.rewards.verifiers.code.rows import parsed
+
+# The key in `Score.extra`. Its value is the names, with a space between them.
+MISSING_IMPORTS = "missing_imports"
+# The names are a model's output, so their number and length are bounded.
+MOST_NAMES = 5
+LONGEST_NAME = 40
+# The most names that one launch, or one summary of `open-rl score`, shows.
+MOST_SHOWN = 20
+_ALWAYS_THERE = sys.stdlib_module_names | {"__main__", "solution"}
+
+
+def missing_imports(sources: Sequence[str], installed: Collection[str]) -> list[str]:
+    """The top-level names, also of imports that are never reached or whose failure is caught."""
+    names = (name.partition(".")[0] for source in sources for name in _imported(source))
+    missing = {
+        name[:LONGEST_NAME]
+        for name in names
+        if name.isidentifier() and name not in _ALWAYS_THERE and name not in installed
+    }
+    return sorted(missing)[:MOST_NAMES]
+
+
+def _imported(source: str) -> Iterator[str]:
+    tree = parsed(source) if "import" in source else None
+    for node in ast.walk(tree) if tree else ():
+        match node:
+            case ast.Import(names=aliases):
+                yield from (alias.name for alias in aliases)
+            case ast.ImportFrom(module=str(module), level=0):
+                yield module
+            case ast.Call(func=function, args=[ast.Constant(value=str(text)), *_]):
+                called = getattr(function, "id", None) or getattr(function, "attr", None)
+                if called in ("__import__", "import_module"):
+                    yield text
+                elif called == "exec":  # That is how the imports of earlier blocks are run.
+                    yield from _imported(text)

@@ -1,0 +1,198 @@
+"""Plays one episode of a task: a single turn, turns with tools and an Env, or an agent loop."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from open_rl.chat.reasoning import OPEN, after_reasoning, split_reasoning
+from open_rl.chat.tool_calls import Call, Parser, find_parser
+from open_rl.chat.transcript import Transcript
+from open_rl.config import Config
+from open_rl.data.messages import conversation_of, tool_name
+from open_rl.envs.env import LimitReached
+from open_rl.envs.workers.agent_loop import Request, Sampled
+from open_rl.envs.workers.handle import Seat, take_seat
+from open_rl.envs.workers.pool import EnvPool
+from open_rl.envs.workers.probe import Probe
+from open_rl.errors import DataError, EnvError
+from open_rl.model.source import ModelSource
+from open_rl.rollout.turns import TOKEN_KEYS, Generate, Limits, Turns
+from open_rl.types import Conversation, Episode, Message, Task
+
+# How often an episode may begin, if crashes keep taking a state that cannot be replayed.
+_MAX_STARTS = 5
+
+
+class Playground:
+    """A failure or a limit ends one episode, and is recorded in it."""
+
+    def __init__(self, config: Config, model: ModelSource) -> None:
+        self._chat, self._vocabulary = model.chat, model.config.vocab_size
+        self._has_env = bool(config.env.name)
+        self._compares_openings = self._has_env and config.env.check_same_problem
+        self._pool = EnvPool(config) if config.interactive else None
+        self.tools: list[dict[str, Any]] = []
+        self._is_loop = False
+
+    async def __aenter__(self) -> Self:
+        try:
+            if self._pool:
+                self.tools, self._is_loop = await self._pool.describe(self._chat.tokenizer)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.close()
+
+    async def play(self, task: Task, generate: Generate, limits: Limits) -> Episode:
+        for _ in range(_MAX_STARTS):
+            turns = Turns(generate, limits, task.prompt_ids)
+            episode = turns.episode
+            if self._pool is None:
+                episode.completion = self._text(await turns.sample(task.prompt_ids))
+                break
+            async with take_seat(self._pool) as seat:
+                await self._interact(task, turns, seat)
+            episode.opening = seat.opening if self._compares_openings else None
+            if not seat.must_restart:
+                break
+        episode.truncated = episode.limit is not None
+        return episode
+
+    async def probe(self, task: Task, limits: Limits) -> Probe:
+        """Begin an episode that nothing samples, and report how it began."""
+        assert self._pool is not None
+        async with take_seat(self._pool) as seat:
+            try:
+                return await seat.act("probe", *self._start(task, limits))
+            finally:
+                await seat.close(failed=True)
+
+    def _start(self, task: Task, limits: Limits) -> tuple[Any, ...]:
+        """The arguments with which a session is opened."""
+        if not self._is_loop:
+            return task.columns, limits.prompt_tokens
+        return (
+            {"row": task.columns, "prompt": task.prompt, "prompt_ids": task.prompt_ids.tolist()},
+        )
+
+    async def _interact(self, task: Task, turns: Turns, seat: Seat) -> None:
+        episode, score = turns.episode, turns.episode.score
+        score.reward = 0.0 if self._has_env and not self._is_loop else None
+        try:
+            await (self._loop if self._is_loop else self._converse)(task, turns, seat)
+        except LimitReached as reached:
+            episode.limit = reached.args[0]
+        except TimeoutError:
+            episode.limit = "time"
+        except (EnvError, DataError) as error:
+            score.error = f"env: {error}"
+        if self._is_loop and episode.limit and score.reward is None:
+            score.reward = 0.0  # Were it to abstain, running on would cost the policy nothing.
+        if not episode.turns:  # The policy had no part in it.
+            score.timed_out = episode.limit == "time"
+            score.error = score.error or (None if score.timed_out else "env: it sampled no turn")
+        final = None
+        try:
+            final = await seat.close(failed=bool(score.error or score.timed_out))
+        except TimeoutError:
+            score.timed_out = True
+        except EnvError as error:
+            score.error = score.error or f"env: {error}"
+        void = score.error or score.timed_out
+        score.reward = (
+            None if void or final is None or score.reward is None else score.reward + final
+        )
+        if self._has_env or score.reward is not None:
+            score.parts["env"] = score.reward
+
+    async def _converse(self, task: Task, turns: Turns, seat: Seat) -> None:
+        episode = turns.episode
+        opening, own_tools = await seat.act("open", *self._start(task, turns.limits))
+        assert not isinstance(task.prompt, str)
+        episode.prompt = _joined(task.prompt, opening) if opening else None
+        conversation = conversation_of(episode.prompt or task.prompt, task.columns, self.tools)
+        conversation.tools = [*(conversation.tools or ()), *own_tools]
+        if not any(message["role"] == "user" for message in conversation.messages):
+            raise EnvError(f"{task.origin} has no prompt, and `reset` returned none")
+        transcript, parse = Transcript(self._chat, conversation), self._parser(conversation)
+        offered = [tool_name(schema) for schema in conversation.tools]
+        while True:
+            turn = await turns.sample(transcript.context())
+            text = self._text(turn)
+            # A call that the model only thinks of, inside its reasoning, is no call.
+            _, answer = split_reasoning(OPEN * transcript.opens_reasoning + text)
+            said, calls = parse(answer) if parse else (answer, [])
+            episode.completion = text.removesuffix(answer) + said
+            episode.opens_reasoning = transcript.opens_reasoning
+            episode.messages.append(_as_message(episode.completion, calls))
+            if calls and turn.truncated:
+                return
+            feedback = await (
+                seat.act("use_tools", calls, offered)
+                if calls
+                else seat.act("step", after_reasoning(said).strip())
+            )
+            episode.messages += feedback.observation
+            if feedback.reward:
+                episode.score.reward = (episode.score.reward or 0.0) + feedback.reward
+            if feedback.done or turn.truncated:
+                return
+            transcript.add_turn(turn.reply_ids[:-1])
+            transcript.add_messages(feedback.observation)
+
+    async def _loop(self, task: Task, turns: Turns, seat: Seat) -> None:
+        episode = turns.episode
+        asked = await seat.act("open", *self._start(task, turns.limits))
+        while isinstance(asked, Request):
+            ids = [*asked.token_ids, *asked.stop_ids]
+            if not (asked.token_ids and 0 <= min(ids) <= max(ids) < self._vocabulary):
+                raise EnvError(f"sample needs token ids from 0 to {self._vocabulary - 1:,}")
+            try:
+                turn = await turns.sample(np.array(asked.token_ids, np.int32), *asked[1:])
+            except LimitReached as reached:  # The loop is told, and may still return.
+                episode.limit = reached.args[0]
+                if isinstance(asked := await seat.act("resume", reached), Request):
+                    return
+            else:
+                episode.completion = self._text(turn)
+                reply = (turn.reply_ids.tolist(), turn.logprobs.tolist(), episode.completion)
+                asked = await seat.act("resume", Sampled(*reply, turn.truncated))
+        if asked.keys() & TOKEN_KEYS:
+            turns.keep_only(asked)
+        episode.score.reward = asked.pop("reward", None)
+        episode.score.extra = {key: value for key, value in asked.items() if key not in TOKEN_KEYS}
+
+    def _parser(self, conversation: Conversation) -> Parser | None:
+        if not conversation.tools:
+            return None
+        told = any(message["role"] == "system" for message in conversation.messages)
+        if not (told or self._chat.dialect(conversation).shows_tools):
+            raise EnvError(
+                "the chat template does not show the model its tools. Set chat.template, or "
+                "describe them in data.system_prompt"
+            )
+        return find_parser(self._chat, conversation)
+
+    def _text(self, turn: Episode) -> str:
+        return self._chat.decode(turn.reply_ids if turn.truncated else turn.reply_ids[:-1])
+
+
+def _joined(prompt: list[Message], opening: list[Message]) -> list[Message]:
+    """Many templates refuse two user messages in a row."""
+    if not (prompt and prompt[-1]["role"] == opening[0]["role"] == "user"):
+        return [*prompt, *opening]
+    both = f"{prompt[-1]['content']}\n\n{opening[0]['content']}"
+    return [*prompt[:-1], prompt[-1] | {"content": both}, *opening[1:]]
+
+
+def _as_message(content: str, calls: list[Call]) -> Message:
+    made = [
+        {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in calls
+        if not call.problem
+    ]
+    return {"role": "assistant", "content": content} | ({"tool_calls": made} if made else {})

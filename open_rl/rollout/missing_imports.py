@@ -1,0 +1,17 @@
+"""Finds which modules the model's code tried to import and could not."""
+
+import re
+
+from open_rl.rewards.verifiers.code.imports import LONGEST_NAME, MISSING_IMPORTS, MOST_NAMES
+from open_rl.types import Episode
+
+_NOT_FOUND = re.compile(rf"^ModuleNotFoundError: No module named '(\w{{1,{LONGEST_NAME}}})'$", re.M)
+
+
+def missing_modules(episode: Episode) -> list[str]:
+    """Those that the `code` reward reported, and those that ended a call of the `python` tool."""
+    names = str(episode.score.extra.get(MISSING_IMPORTS) or "").split()
+    for message in episode.messages:
+        if message["role"] == "tool" and message.get("name") == "python":
+            names += _NOT_FOUND.findall(message["content"])
+    return list(dict.fromkeys(names))[:MOST_NAMES]

@@ -1,0 +1,211 @@
+"""A small sampler on transformers, with continuous batching, for machines without vLLM."""
+
+import asyncio
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from open_rl.errors import ActorError, says_out_of_gpu_memory
+from open_rl.model.hf_model import load_hf_model
+from open_rl.model.onednn import use_onednn
+from open_rl.model.source import ModelSource
+from open_rl.samplers.base import OUT_OF_MEMORY, Health, Home, Sampling
+from open_rl.samplers.embedded import grouped_attention
+from open_rl.samplers.embedded.grouped_attention import GroupCache
+from open_rl.samplers.embedded.prefix_cache import PrefixCache
+from open_rl.types import Episode
+
+
+@dataclass
+class _Request:
+    done: asyncio.Future[int]  # The version that sampled its last token.
+    random: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+@dataclass
+class _Group:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    requests: list[_Request]
+    cache: GroupCache = field(init=False)
+    # The version that computed its cache, from the prompt on.
+    version: int | None = None
+
+
+class EmbeddedSampler:
+    """Requests that arrive together with the same prompt share one prefill and its cache.
+
+    It remembers up to `remembered_tokens` of finished requests, for the turns that follow them.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        device: str = "cpu",
+        precision: str = "float32",
+        remembered_tokens: int = 0,
+    ) -> None:
+        self._prefixes = PrefixCache(remembered_tokens)
+        self.version = 0
+        options = {"dtype": precision, "attn_implementation": grouped_attention.NAME}
+        self._model = load_hf_model(source, **options).to(device).requires_grad_(False)
+        use_onednn(self._model)
+        # One thread runs the model, so an update falls between two tokens.
+        self._thread = ThreadPoolExecutor(1)
+        self._loaded_version = self._steps = 0
+        self._waiting: dict[tuple[tuple[int, ...], Sampling], list[_Request]] = defaultdict(list)
+        self._decoding: asyncio.Task[None] | None = None
+
+    async def connect(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+    def health(self) -> Health:
+        return Health(progress=self._steps)
+
+    async def generate(
+        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: Home | None = None
+    ) -> Episode:
+        request = _Request(asyncio.get_running_loop().create_future(), np.random.default_rng(seed))
+        self._waiting[tuple(prompt_ids.tolist()), sampling].append(request)
+        if self._decoding is None or self._decoding.done():
+            self._decoding = asyncio.create_task(self._decode())
+        versions = (self.version, await request.done)
+        tokens, logprobs = np.array(request.tokens), np.array(request.logprobs)
+        return Episode(prompt_ids, tokens, logprobs, policy_versions=versions)
+
+    async def pause(self) -> dict[str, int]:
+        self._update: list[str] = []
+        return {}
+
+    async def load_weights(self, info: dict[str, Any]) -> bool:
+        self._update += info["paths"]
+        return True
+
+    async def resume(self, version: int) -> float:
+        paused = await asyncio.wrap_future(self._thread.submit(self._load, self._update, version))
+        self.version = version
+        return paused
+
+    def _load(self, paths: list[str], version: int) -> float:
+        start, left = time.monotonic(), dict(self._model.named_parameters())
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    left.pop(name).copy_(file.get_tensor(name))
+        assert not left, f"the update lacks {', '.join(left)}"
+        self._loaded_version = version
+        self.forget_prefixes()
+        return time.monotonic() - start
+
+    def forget_prefixes(self) -> None:
+        self._prefixes.clear()
+
+    async def _decode(self) -> None:
+        groups: list[_Group] = []
+        while groups or self._waiting:
+            for (prompt, sampling), requests in self._waiting.items():
+                groups.append(_Group(prompt, sampling, requests))
+            self._waiting.clear()
+            try:
+                finished, version = await asyncio.wrap_future(
+                    self._thread.submit(self._step, groups)
+                )
+            except Exception as error:
+                if says_out_of_gpu_memory(str(error)):
+                    error = ActorError(f"the embedded sampler {OUT_OF_MEMORY}")
+                for request in (request for group in groups for request in group.requests):
+                    request.done.set_exception(error)
+                groups = []
+                continue
+            self._steps += 1
+            for request in finished:
+                request.done.set_result(version)
+            groups = [group for group in groups if group.requests]
+
+    @torch.inference_mode()
+    def _step(self, groups: list[_Group]) -> tuple[list[_Request], int]:
+        """Samples one token for every request, and returns those that it finishes."""
+        tokens: list[int] = []
+        wanted: list[int] = []  # The places in `tokens` whose logits are sampled from.
+        positions, counts = [], []
+        for group in groups:
+            if group.version is None:
+                # The last token is always computed, since its logits are needed.
+                known = self._prefixes.longest(group.prompt[:-1])
+                shape = (len(group.prompt), len(group.requests), group.sampling.max_tokens)
+                group.cache, group.version = GroupCache(*shape, known), self._loaded_version
+                tokens += group.prompt[group.cache.known_length :]
+            else:
+                tokens += [request.tokens[-1] for request in group.requests]
+            positions += group.cache.positions
+            counts.append(len(group.requests) if group.cache.sampled else 1)
+            wanted += range(len(tokens) - counts[-1], len(tokens))
+        device = self._model.device
+        logits = self._model(
+            torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(wanted, device=device),
+            use_cache=False,
+            caches=[group.cache for group in groups],
+        ).logits[0]
+        finished = []
+        for group, rows in zip(groups, logits.split(counts), strict=True):
+            ended = _advance(group, rows.float().expand(len(group.requests), -1))
+            reusable = self._prefixes.capacity and group.version == self._loaded_version
+            for row in ended if reusable else ():
+                seen = (*group.prompt, *group.requests[row].tokens[:-1])
+                self._prefixes.add(seen, group.cache.sequence(row))
+            finished += [group.requests[row] for row in ended]
+            going = [row for row in range(len(group.requests)) if row not in ended]
+            if ended and going:
+                group.cache.keep(going)
+            group.requests = [group.requests[row] for row in going]
+        return finished, self._loaded_version
+
+
+def _advance(group: _Group, logits: torch.Tensor) -> list[int]:
+    """Gives each request a token, and returns the rows that it ends."""
+    sampling, requests = group.sampling, group.requests
+    draws = logits.new_tensor(
+        [request.random.random() for request in requests], dtype=torch.float64
+    )
+    tokens, logprobs = choose_tokens(logits, sampling, draws)
+    group.cache.sampled += 1
+    ended = []
+    for row, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
+        requests[row].tokens.append(token)
+        requests[row].logprobs.append(logprob)
+        if token in sampling.stop_ids or group.cache.sampled == sampling.max_tokens:
+            ended.append(row)
+    return ended
+
+
+def choose_tokens(
+    logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A token for each row, by one uniform draw, and its logprob in what it was drawn from."""
+    logits = logits / (sampling.temperature or 1.0)
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        tail = probs.cumsum(-1) - probs >= sampling.top_p
+        logits = logits.masked_fill(tail.scatter(1, order, tail), -torch.inf)
+    logprobs = logits.log_softmax(-1)
+    if sampling.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

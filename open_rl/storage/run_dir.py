@@ -1,0 +1,224 @@
+"""The folder of a run: its layout, its format version, and who may write to it."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from open_rl.config import Config
+from open_rl.config.file import dump_config, load_config
+from open_rl.errors import RunDirError, listing, writing
+from open_rl.storage.metrics_log import read_metrics
+from open_rl.storage.saved_rollouts import saved_steps
+from open_rl.system.atomic import write_whole
+from open_rl.system.checksums import require_intact
+from open_rl.system.terminal import say
+
+FORMAT_VERSION = 1
+# OLMo-core cannot resume without these, and some tools do not copy them because of the dot.
+_DOTFILES = (".metadata.json", "model_and_optim/.metadata")
+
+# What a resumed run may change: nothing here alters what a step optimises.
+_MAY_CHANGE: dict[str, Any] = {
+    **dict.fromkeys(("run_dir", "steps", "trainer", "actor", "eval", "checkpoint", "wandb"), True),
+    **dict.fromkeys(("resources", "slurm", "beaker", "curriculum"), True),
+    "data": {"eval": True, "skip_bad_rows": True, "train": {"__all__": {"columns"}}},
+    "reward": {"__all__": {"timeout", "workers"}},
+    "env": {"workers", "max_episodes", "check_same_problem"},
+    "rollout": {
+        *("max_staleness", "refill", "max_empty_steps", "save_every"),
+        *("max_seconds", "stall_timeout", "retry_seconds"),
+    },
+}
+
+
+class RunDir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.format = self.path / "format.json"
+        self.config = self.path / "config.yaml"
+        self.prompts_digest = self.path / "prompts.sha256"
+        self.inputs = self.path / "inputs.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.rollouts = self.path / "rollouts"
+        self.checkpoints = self.path / "checkpoints"
+        self.description = self.path / "model"
+        self.logs = self.path / "logs"
+        self.hf = self.path / "hf"
+        self.exports = self.path / "exports"
+        self.nodes = self.path / "nodes"
+        self.earlier = self.path / "earlier"
+        self.solved = self.path / "solved.json"
+
+    def saved_checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first. A checkpoint gets its name only once it has been written."""
+        steps = {path.name.removeprefix("step"): path for path in self.checkpoints.glob("step*/")}
+        return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
+
+    def require_intact_checkpoint(self) -> None:
+        """Verify the checkpoint from which the run would resume, if there is one."""
+        *older, newest = [None, *self.saved_checkpoints().values()]
+        if newest:
+            way_on = f"resume from {older[-1].name}" if older[-1] else "start again"
+            require_intact(newest, f". Restore it, or move it away to {way_on}", _DOTFILES)
+
+    def is_last_step(self, step: int, config: Config) -> bool:
+        """Return whether a run of `config` ends at this step, as planned or as solved."""
+        solved = self.solved.is_file() and self.solved.read_text() == _solved_note(step, config)
+        return solved or step == config.steps
+
+    def note_solved(self, step: int, config: Config) -> None:
+        write_whole(self.solved, _solved_note(step, config))
+
+    def resumed(self, config: Config) -> Config:
+        """Return `config` with the ratio that this run began with, unless it names one itself.
+
+        The default was `sampler` before 0.7.0, and a run must not change its objective midway.
+        """
+        if "ratio_to" in config.objective.model_fields_set or not self.saved_checkpoints():
+            return config
+        self.require_known_format()
+        began_with = load_config(self.config).objective.ratio_to
+        objective = config.objective.model_copy(update={"ratio_to": began_with})
+        return config.model_copy(update={"objective": objective})
+
+    def require_known_format(self) -> None:
+        try:
+            version = json.loads(self.format.read_bytes())["version"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise RunDirError(
+                f"{self.path} is not a run folder: it has no format.json. Give the `run_dir` of a "
+                "run that has started"
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise RunDirError(f"{self.format}: unreadable or damaged ({error!r})") from None
+        if version != FORMAT_VERSION:
+            raise RunDirError(f"{self.path} has format {version}, from a newer open-rl; upgrade")
+
+    def require_fit_for(self, config: Config) -> None:
+        """Refuses a folder in which running `config` would lose or mix results."""
+        if self.path.is_file():
+            raise RunDirError(f"run_dir: {self.path} is a file")
+        copies = config.checkpoint.copy_to
+        if (
+            copies
+            and "://" not in copies
+            and Path(os.path.expanduser(copies)).resolve().is_relative_to(self.path.resolve())
+        ):
+            raise RunDirError("checkpoint.copy_to: choose a place outside run_dir")
+        if not self.format.exists():
+            ours = (
+                self.config,
+                self.metrics,
+                self.rollouts,
+                self.checkpoints,
+                self.description,
+                self.hf,
+            )
+            if taken := [path.name for path in ours if path.exists()]:
+                raise RunDirError(
+                    f"run_dir: {self.path} is not a run folder, and a run would overwrite its "
+                    f"{', '.join(taken)}; choose another run_dir"
+                )
+            return
+        self.require_known_format()
+        if not (checkpoints := self.saved_checkpoints()):
+            if self.hf.exists():
+                raise RunDirError(
+                    f"run_dir: {self.path} holds a finished model but no checkpoint to resume "
+                    "from; choose another run_dir"
+                )
+            return
+        old, new = (c.model_dump(exclude=_MAY_CHANGE) for c in (load_config(self.config), config))
+        changes = list(differences(old, new))
+        if config.steps < max(checkpoints):
+            changes.append(f"steps is {config.steps}, but the run is at step {max(checkpoints)}")
+        if changes:
+            raise RunDirError(
+                f"run_dir: {self.path} holds a run with other settings. Restore them to resume "
+                f"it, or choose another run_dir:{listing(changes)}"
+            )
+
+    def require_same_prompts(self, digest: str) -> None:
+        """A checkpoint holds a place in one shuffle of the prompts, which fits no other list."""
+        if not self.saved_checkpoints():
+            return
+        try:
+            recorded = self.prompts_digest.read_text(errors="replace").strip()
+        except OSError as error:
+            raise RunDirError(f"{self.prompts_digest}: {error.strerror}") from None
+        if recorded != digest:
+            raise RunDirError(
+                f"data.train: the prompts have changed since the run in {self.path} began, so it "
+                "would repeat some and skip others. Restore them, or choose another run_dir"
+            )
+
+    @contextmanager
+    def claim(self, config: Config, prompts_digest: str) -> Iterator[None]:
+        """Holds the folder for one run, and records its format and config."""
+        self.require_fit_for(config)
+        self.require_same_prompts(prompts_digest)
+        with exclusive(self.path / ".lock", f"another run is using {self.path}"):
+            with writing(self.logs):
+                self.logs.mkdir(exist_ok=True)
+            if not self.saved_checkpoints():
+                self._set_earlier_results_aside()
+                # An earlier attempt may have used another model.
+                shutil.rmtree(self.description, ignore_errors=True)
+            write_whole(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
+            write_whole(self.config, dump_config(config))
+            write_whole(self.prompts_digest, prompts_digest + "\n")
+            yield
+
+    def _set_earlier_results_aside(self) -> None:
+        """A run with no checkpoint starts again, and must not overwrite what its steps produced."""
+        if not (max(read_metrics(self.metrics)[0], default=0) or saved_steps(self.rollouts)):
+            return
+        aside = next(path for n in count(1) if not (path := self.earlier / str(n)).exists())
+        with writing(aside):
+            aside.mkdir(parents=True)
+            shutil.copy(self.format, aside)
+            for path in (self.metrics, self.rollouts, self.config, self.description):
+                if path.exists():
+                    path.rename(aside / path.name)
+        say(f"{self.path} has no checkpoint. The results of its earlier steps are now in {aside}.")
+
+
+def _solved_note(step: int, config: Config) -> str:
+    """Under other settings, such as a higher `curriculum.retire_after`, the run may go on."""
+    digest = hashlib.sha256(config.model_dump_json(exclude={"run_dir"}).encode()).hexdigest()
+    return json.dumps({"step": step, "config": digest}) + "\n"
+
+
+@contextmanager
+def exclusive(path: Path, refusal: str) -> Iterator[None]:
+    """Locks a file in the run folder. The kernel frees it however the process ends."""
+    lock = FileLock(path, blocking=False)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise RunDirError(f"run_dir: {refusal}") from None
+    except OSError as error:
+        raise RunDirError(f"run_dir: cannot write to {path.parent}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        for name in old:
+            yield from differences(old[name], new[name], f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield f"{key} was {old!r} and is now {new!r}"

@@ -1,0 +1,196 @@
+"""Saved rollouts: a JSONL file for each step and each evaluation, with a line for each sample."""
+
+import io
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from open_rl.data.rows import reference_answers
+from open_rl.errors import RunDirError
+from open_rl.system.atomic import write_whole
+from open_rl.system.excerpt import excerpt
+from open_rl.types import Episode, Group, Score, Task
+
+_GAPS = ".gaps.npy"
+_ANSWER_CHARACTERS = (
+    1000  # It is for people to read, and a row of code can hold megabytes of tests.
+)
+_NAME = re.compile(rf"step_(\d+)(\.jsonl|{re.escape(_GAPS)})")
+
+
+def step_file(folder: Path, step: int) -> Path:
+    return folder / f"step_{step:06d}.jsonl"
+
+
+def save_groups(folder: Path, step: int, groups: Mapping[int, Group]) -> None:
+    records = (r for number, group in groups.items() for r in _records(step, number, group))
+    lines = (json.dumps(record, separators=(",", ":"), default=str) + "\n" for record in records)
+    write_whole(step_file(folder, step), "".join(lines))
+
+
+def discard_from(folder: Path, first_step: int) -> None:
+    """Removes the files of steps that a resumed run will do again."""
+    for name, file in _step_files(folder):
+        if int(name[1]) >= first_step:
+            file.unlink()
+
+
+def free_disk_space(folder: Path, needed: int) -> int:
+    """Remove the oldest steps until they add up to `needed` bytes, and return how many files went.
+
+    Nothing is removed if even all of them would not make enough room on the disk.
+    """
+    files = [(int(name[1]), file.stat().st_size, file) for name, file in _step_files(folder)]
+    if not files or shutil.disk_usage(folder).free + sum(size for _, size, _ in files) < needed:
+        return 0
+    removed = 0
+    for _, size, file in sorted(files):
+        if needed > 0:
+            file.unlink()
+            needed, removed = needed - size, removed + 1
+    return removed
+
+
+def _step_files(folder: Path) -> list[tuple[re.Match[str], Path]]:
+    return [(name, file) for file in folder.rglob("step_*") if (name := _NAME.fullmatch(file.name))]
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """The files of training or of one eval set, by step, oldest first."""
+    names = (_NAME.fullmatch(file.name) for file in folder.glob("step_*.jsonl"))
+    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
+
+
+def saved_evaluations(folder: Path) -> dict[str, dict[int, Path]]:
+    return {path.name: saved_steps(path) for path in sorted(folder.glob("eval/*/"))}
+
+
+def load_groups(file: Path) -> dict[int, Group]:
+    """The inverse of `save_groups`. Of a task's columns, only the answer comes back."""
+    groups: dict[int, Group] = {}
+    try:
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    if line.strip():
+                        _add_record(groups, json.loads(line))
+                except (ValueError, KeyError, TypeError) as error:
+                    raise RunDirError(f"{file}, line {number}: damaged ({error!r})") from None
+    except OSError as error:
+        raise RunDirError(f"{file}: {error.strerror}") from None
+    if not groups:
+        raise RunDirError(f"{file}: it is empty")
+    return groups
+
+
+def has_field(file: Path, name: str) -> bool:
+    """Files of earlier versions lack some, which `load_groups` fills with a default."""
+    with file.open("rb") as lines:
+        return name in json.loads(next(filter(bytes.strip, lines)))
+
+
+def save_gaps(folder: Path, step: int, gaps: np.ndarray) -> None:
+    """The trainer's logprob less the sampler's, for each trained token in the order of the file."""
+    data = io.BytesIO()
+    np.save(data, gaps.astype(np.float32))
+    write_whole(step_file(folder, step).with_suffix(_GAPS), data.getvalue())
+
+
+def load_gaps(file: Path, groups: Mapping[int, Group]) -> dict[tuple[int, int], np.ndarray]:
+    """By group and sample, over each episode's forks too. Empty if the step has none saved."""
+    counts = {
+        (number, sample): episode.trained_tokens
+        for number, group in groups.items()
+        for sample, episode in enumerate(group.episodes)
+        if episode.status == "trained"
+    }
+    try:
+        gaps = np.load(file.with_suffix(_GAPS))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, EOFError):
+        raise RunDirError(f"{file.with_suffix(_GAPS)}: unreadable or damaged") from None
+    if len(gaps) != sum(counts.values()):
+        raise RunDirError(f"{file.with_suffix(_GAPS)} does not fit {file.name}")
+    return dict(zip(counts, np.split(gaps, np.cumsum(list(counts.values()))), strict=False))
+
+
+def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
+    # The prompt can be far longer than the replies, so only a group's first line has it.
+    first = group.episodes[0].prompt_ids
+    for sample, episode in enumerate(group.episodes):
+        record = {
+            "step": step,
+            "group": number,
+            "sample": sample,
+            "origin": group.task.origin,
+            "dataset": group.task.dataset,
+            "completion": episode.completion,
+            "reward": episode.score.reward,
+            "rewards": episode.score.parts,
+            "timed_out": episode.score.timed_out,
+            "error": episode.score.error,
+            "extra": episode.score.extra,
+            "wrong": episode.score.wrong,
+            "logged": episode.score.metrics,
+            "truncated": episode.truncated,
+            "policy_versions": episode.policy_versions,
+            **_tokens(episode),
+        }
+        if not (sample and np.array_equal(episode.prompt_ids, first)):  # An env may vary it.
+            record["prompt"] = episode.prompt or group.task.prompt
+            record["prompt_ids"] = episode.prompt_ids.tolist()
+        if not sample and (answers := reference_answers(group.task.columns)):
+            record["answer"] = excerpt(" or ".join(answers), _ANSWER_CHARACTERS)
+        if episode.interactive:
+            forks = [{"prompt_ids": f.prompt_ids.tolist(), **_tokens(f)} for f in episode.forks]
+            record |= {"messages": episode.messages, "limit": episode.limit, "forks": forks}
+            record["turns"] = episode.turns
+        if episode.status:
+            record |= {"status": episode.status, "advantage": episode.advantage}
+        yield record
+
+
+def _tokens(sequence: Episode) -> dict[str, Any]:
+    return {
+        "reply_ids": sequence.reply_ids.tolist(),
+        "logprobs": sequence.logprobs.astype(float).round(7).tolist(),
+        **({} if sequence.trained.all() else {"tool_mask": sequence.trained.astype(int).tolist()}),
+    }
+
+
+def _add_record(groups: dict[int, Group], record: dict[str, Any]) -> None:
+    if record["group"] not in groups:
+        columns, ids = {"answer": record.get("answer")}, np.array(record["prompt_ids"], np.int32)
+        task = Task(record["origin"], record["prompt"], columns, ids)
+        task.dataset = record.get("dataset", "")
+        groups[record["group"]] = Group(task, [])
+    group, messages = groups[record["group"]], record.get("messages", [])
+    episode = _sequence({"prompt_ids": group.task.prompt_ids, **record})
+    episode.score = Score(
+        record["reward"],
+        record["rewards"],
+        record["timed_out"],
+        record["error"],
+        wrong=record.get("wrong", False),
+        extra=record.get("extra", {}),
+        metrics=record.get("logged", {}),
+    )
+    episode.completion, episode.truncated = record["completion"], record["truncated"]
+    episode.policy_versions = tuple(record["policy_versions"])
+    episode.status, episode.advantage = record.get("status"), record.get("advantage")
+    episode.messages, episode.limit = messages, record.get("limit")
+    episode.turns = record.get("turns", sum(m["role"] == "assistant" for m in messages) or 1)
+    episode.forks = [_sequence(fork) for fork in record.get("forks", [])]
+    episode.prompt = record.get("prompt") if group.episodes else None
+    group.episodes.append(episode)
+
+
+def _sequence(saved: dict[str, Any]) -> Episode:
+    mask = np.array(saved["tool_mask"], bool) if "tool_mask" in saved else None
+    return Episode(saved["prompt_ids"], saved["reply_ids"], saved["logprobs"], mask)

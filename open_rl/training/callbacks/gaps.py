@@ -1,0 +1,30 @@
+"""Saves each trained token's logprob gap beside its rollout, for the report."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from olmo_core.train.callbacks import Callback
+
+from open_rl.cluster.ranks import is_first_rank
+from open_rl.errors import StorageError
+from open_rl.storage.saved_rollouts import save_gaps, step_file
+
+
+@dataclass
+class GapsCallback(Callback):
+    folder: Path
+    _trained: bool = False
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self._trained = bool(batch["token_counts"].any())
+
+    def post_train_batch(self) -> None:
+        if self._trained:
+            module: Any = self.trainer.train_module
+            gaps = module.token_gaps()
+            # The rollouts may have been left out, or have taken the last of the disk.
+            if is_first_rank() and step_file(self.folder, self.step).exists():
+                with suppress(StorageError):
+                    save_gaps(self.folder, self.step, gaps.in_order())

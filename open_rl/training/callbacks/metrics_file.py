@@ -1,0 +1,69 @@
+"""Writes metrics.jsonl: one object for each step."""
+
+import json
+import logging
+import math
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from olmo_core.distributed.utils import get_rank
+from olmo_core.train.callbacks import Callback
+
+from open_rl.errors import writing
+from open_rl.storage.metrics_log import read_metrics
+from open_rl.system.atomic import write_whole
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class MetricsFileCallback(Callback):
+    """A value that is not finite is written as null, since JSON has no other form for it."""
+
+    path: Path
+    # The step of each line, and where each begins and the last ends.
+    _steps: list[int] = field(default_factory=list)
+    _offsets: list[int] = field(default_factory=lambda: [0])
+
+    def pre_train(self) -> None:
+        """Drops the lines of steps that will run again, and any line that cannot be read."""
+        if get_rank() != 0:
+            return
+        logged, damaged = read_metrics(self.path) if self.step else ({}, [])
+        for number in damaged:
+            log.warning(f"{self.path}, line {number}: leaving it out, since it is damaged.")
+        kept = [step for step in logged if step <= self.step]
+        lines = (self._note(step, _line({"step": step} | logged[step])) for step in kept)
+        write_whole(self.path, b"".join(lines))
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """A step can come in parts, as around a checkpoint or with a late evaluation."""
+        if get_rank() != 0:
+            return
+        place = bisect_left(self._steps, step)
+        with writing(self.path), self.path.open("r+b") as file:
+            file.seek(self._offsets[place])
+            lines = dict(zip(self._steps[place:], file, strict=False))
+            record = json.loads(lines[step]) if step in lines else {"step": step}
+            lines[step] = _line(record | dict(sorted(metrics.items())))
+            del self._steps[place:], self._offsets[place + 1 :]
+            file.seek(self._offsets[place])
+            file.write(b"".join(self._note(*pair) for pair in sorted(lines.items())))
+            file.truncate()
+
+    def _note(self, step: int, line: bytes) -> bytes:
+        self._steps.append(step)
+        self._offsets.append(self._offsets[-1] + len(line))
+        return line
+
+
+def _line(record: Mapping[str, float | None]) -> bytes:
+    return json.dumps({name: _as_json(value) for name, value in record.items()}).encode() + b"\n"
+
+
+def _as_json(value: float | None) -> float | None:
+    if value is None or not math.isfinite(value):
+        return None
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,17 @@
+"""Ends a run early, as a success, once the policy has solved its task."""
+
+from typing import Any
+
+from olmo_core.train import Duration
+from olmo_core.train.callbacks import Callback
+
+from open_rl.system.terminal import say
+
+
+class SolvedCallback(Callback):
+    """Makes the current step the last, so that it is evaluated, saved and exported as such."""
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        if reason := batch["solved"]:
+            say(f"The task is solved, so step {self.step} is the last: {reason}.")
+            self.trainer.max_duration = Duration.steps(self.step)

@@ -1,0 +1,390 @@
+import asyncio
+import os
+import random
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from pydantic import field_validator
+
+from open_rl.envs.builtin import reasoning_gym as adapter
+from open_rl.envs.builtin.openenv import OpenEnv
+from open_rl.envs.builtin.reasoning_gym import ReasoningGym
+from open_rl.envs.env import Feedback
+from open_rl.errors import ConfigError, DataError, EnvError, OpenRLError
+
+
+def started(task, seed=0, **options):
+    env = ReasoningGym(task, **options)
+    env.reset({"seed": seed})
+    return env
+
+
+def reward(env, answer):
+    return env.step(f"<answer>{answer}</answer>").reward
+
+
+def fresh_question(task, seed):
+    adapter._problem.cache_clear()
+    return ReasoningGym(task).reset({"seed": seed})
+
+
+def test_the_last_tagged_answer_is_scored():
+    env = ReasoningGym("chain_sum", {"min_terms": 2, "max_terms": 2})
+    question = env.reset({"seed": 3})
+    a, sign, b = question.split(":")[1].split()[:3]
+    total = int(a) + int(sign + b)
+    assert "<answer>" in question
+    reply = f"<answer>0</answer> No. In <answer> tags:\n<answer>\n{total}\n</answer>"
+    assert env.step(reply) == Feedback(reward=1.0, done=True)
+    for reply in [f"{total}", f"<answer>{total}", f"{total}</answer>", "<answer></answer>"]:
+        assert env.step(reply) == Feedback(reward=0.0, done=True)
+
+
+def test_every_task_rewards_its_reference_and_runs_no_answer(tmp_path, monkeypatch):
+    from reasoning_gym.factory import DATASETS
+
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    trace = tmp_path / "ran"
+    code = f"open({str(trace)!r}, 'w').close()"
+    for task in sorted(DATASETS.keys() - adapter.REFUSED.keys()):
+        env = started(task, seed=123_456)
+        if env.entry["answer"] is not None:
+            assert reward(env, env.entry["answer"]) == 1, task
+        for junk in [code, "nan", "[]", "{}", "banana split"]:
+            assert reward(env, junk) < 1, (task, junk)
+        assert not trace.exists(), task
+    unguarded = started("countdown")
+    unguarded.dataset.score_answer(code, unguarded.entry)
+    assert trace.exists()
+
+
+@pytest.mark.parametrize("answer", ["2**3", "2* *3", "7//2", "abs(1)"])
+def test_countdown_passes_only_the_four_operations_to_its_scorer(answer):
+    env = started("countdown")
+    assert reward(env, "2*3") > 0
+    assert reward(env, answer) == 0
+
+
+def test_a_list_of_nan_is_not_sorted():
+    env = started("number_sorting")
+    assert reward(env, f"[{', '.join(['NaN'] * (env.entry['answer'].count(',') + 1))}]") == 0
+
+
+def test_partial_credit_can_be_turned_off():
+    env, strict = started("chain_sum"), started("chain_sum", partial_credit=False)
+    answer = env.entry["answer"]
+    assert 0 < reward(env, f"about {answer}") < 1
+    assert (reward(strict, f"about {answer}"), reward(strict, answer)) == (0, 1)
+
+
+@pytest.mark.parametrize("task", ["chain_sum", "acre", "gsm_symbolic", "list_functions"])
+def test_a_problem_depends_on_its_seed_alone(task):
+    seeds = range(5000, 5040)
+    questions = [fresh_question(task, seed) for seed in seeds]
+    assert len(set(questions)) == len(seeds)
+    random.random()
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda s: fresh_question(task, s), seeds[::-1])) == questions[::-1]
+
+
+def test_generating_leaves_the_global_random_state():
+    def draw(between):
+        random.seed(1)
+        np.random.seed(1)
+        between()
+        return random.random(), np.random.random()
+
+    assert draw(lambda: fresh_question("pool_matrix", 7)) == draw(lambda: None)
+
+
+def test_episodes_share_a_dataset():
+    assert started("chain_sum", 1).dataset is started("chain_sum", 2).dataset
+
+
+def test_a_row_chooses_its_task_and_config():
+    env = ReasoningGym("chain_sum", {"min_terms": 9, "max_terms": 9})
+    assert env.reset({"seed": "4", "task": "gcd"}) == fresh_question("gcd", 4)
+    env.reset({"seed": 4, "task": None})
+    assert env.entry["metadata"]["num_terms"] == 9
+    env.reset({"seed": 4, "config": {"min_terms": 7, "max_terms": 7}})
+    assert env.entry["metadata"]["num_terms"] == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "choose from"),
+        ({"task": "chainsum"}, "did you mean chain_sum"),
+        ({"task": "simple_integration"}, "as Python"),
+        ({"task": "composite"}, "task column"),
+        ({"task": "ransom_note"}, "PYTHONHASHSEED"),
+        ({"task": "chain_sum", "config": {"terms": 3}}, "It takes .*max_terms"),
+        ({"task": "chain_sum", "config": {"min_terms": 0}}, "min_terms must be"),
+        ({"config": {"min_terms": 3}}, "needs the task"),
+    ],
+)
+def test_bad_reasoning_gym_options(options, message, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    adapter._dataset.cache_clear()
+    with pytest.raises(ConfigError, match=message):
+        ReasoningGym(**options).reset({"seed": 77})
+
+
+@pytest.mark.parametrize("row", [{}, {"seed": -1}, {"seed": 1.5}, {"seed": 2**32}])
+def test_a_row_needs_a_seed(row):
+    with pytest.raises(DataError, match="seed"):
+        ReasoningGym("gcd").reset(row)
+
+
+def test_a_missing_package_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "reasoning_gym", None)
+    with pytest.raises(OpenRLError, match='pip install "reasoning-gym=='):
+        ReasoningGym("gcd")
+
+
+def guessing_app(mcp, max_sessions, ignores_seed):
+    os.environ.update(GRADIO_ANALYTICS_ENABLED="False", FASTMCP_CHECK_FOR_UPDATES="off")
+    from fastmcp import FastMCP
+    from openenv.core import env_server as lib
+
+    class Guess(lib.Action):
+        guess: str
+
+        @field_validator("guess")
+        @classmethod
+        def is_polite(cls, guess):
+            if guess == "rude":
+                raise ValueError("be polite")
+            return guess
+
+    class Hint(lib.Observation):
+        hint: str
+        guesses: int = 0
+
+    class Game(lib.Environment):
+        SUPPORTS_CONCURRENT_SESSIONS = True
+        state = property(lambda self: lib.State(step_count=self.guesses))  # Raises before reset.
+
+        def reset(self, seed=None, **kwargs):
+            seed = random.randrange(1000) if ignores_seed else seed
+            self.secret, self.guesses = str(seed % 10), 0
+            return Hint(hint=f"Guess digit {seed}.", metadata={"secret": self.secret})
+
+        def step(self, action, **kwargs):
+            if action.guess == "illegal":
+                raise ValueError("illegal move")
+            self.guesses += 1
+            won = action.guess == self.secret
+            hint = "Right." if won else "Wrong."
+            return Hint(hint=hint, guesses=self.guesses, reward=1 if won else -0.25, done=won)
+
+    class ToolGame(lib.MCPEnvironment):
+        SUPPORTS_CONCURRENT_SESSIONS = True
+        state = lib.State()
+        _step_impl = None
+
+        def __init__(self):
+            tools = FastMCP("game")
+
+            @tools.tool
+            def guess(digit: int) -> str:
+                """Guess the digit."""
+                self.won = digit == self.secret
+                return "Right." if self.won else "Wrong."
+
+            super().__init__(tools)
+
+        def reset(self, seed=None, **kwargs):
+            self.secret, self.won = seed % 10, False
+            return Hint(hint=f"Guess digit {seed}.")
+
+        async def step_async(self, action, **kwargs):
+            observation = await super().step_async(action)
+            observation.reward, observation.done = float(self.won), self.won
+            return observation
+
+    classes = (
+        (ToolGame, lib.CallToolAction, lib.CallToolObservation) if mcp else (Game, Guess, Hint)
+    )
+    return lib.create_fastapi_app(*classes, max_concurrent_envs=max_sessions)  # It has no web UI.
+
+
+@contextmanager
+def openenv_server(mcp=False, max_sessions=64, port=0, ignores_seed=False, **serving):
+    """Gives the URL of a real OpenEnv server on loopback. Its game is to guess `seed % 10`.
+
+    The action is {"guess": "3"}: 1 and done if right, else -0.25. With `mcp`, it is the tool
+    `guess(digit)`: 1 and done if right, else 0.
+    """
+    import uvicorn
+
+    server = uvicorn.Server(
+        uvicorn.Config(guessing_app(mcp, max_sessions, ignores_seed), log_config=None, **serving)
+    )
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            while thread.is_alive() and not server.started:
+                time.sleep(0.01)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with openenv_server() as address:
+        yield address
+
+
+def play(url, *replies, row=None, **options):
+    async def episode():
+        env = OpenEnv(url, **options)
+        try:
+            first = await env.reset(row or {"seed": 13})
+            return [first] + [await env.step(reply) for reply in replies]
+        finally:
+            await env.close()
+
+    return asyncio.run(episode())
+
+
+def test_the_reply_fills_a_field(url):
+    assert play(url, "5", " 3\n", action_field="guess") == [
+        "hint: Guess digit 13.\nguesses: 0",
+        Feedback("hint: Wrong.\nguesses: 1", -0.25),
+        Feedback("hint: Right.\nguesses: 2", 1.0, done=True),
+    ]
+
+
+def test_the_reply_is_a_json_action(url):
+    first, last = play(url, 'So:\n```json\n{"guess": "3"}\n```', observation_fields=["hint"])
+    assert first.startswith("Guess digit 13.\n\nReply with one JSON")
+    assert '"guess"' in first and "metadata" not in first
+    assert last == Feedback("Right.", 1.0, done=True)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "3",
+        "{3}",
+        "{}",
+        '{"gess": "3"}',
+        '{"guess": "illegal"}',
+        '{"guess": "\\ud800"}',
+        "{\ud800}",
+        '{"guess":' * 2000 + "1" + "}" * 2000,
+    ],
+    ids=lambda reply: ascii(reply[:20]),
+)
+def test_a_bad_action_gets_an_error_and_another_try(url, reply):
+    _, bad, good = play(url, reply, '{"guess": "3"}')
+    assert "error" in bad.observation.lower() and '"guess"' in bad.observation
+    assert (bad.reward, bad.done, good.reward) == (0, False, 1)
+
+
+def test_an_action_that_costs_the_session_ends_the_episode(url):
+    _, last = play(url, "rude", action_field="guess")
+    assert (last.reward, last.done) == (0, True)
+
+
+def test_a_row_without_a_seed_still_fixes_the_problem(url):
+    a, again, b = (play(url, row={"prompt": prompt}) for prompt in "aab")
+    assert a == again != b
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"action_field": "gess"}, "guess"), ({"observation_fields": ["hnt"]}, "did you mean hint")],
+)
+def test_field_names_are_checked_at_reset(url, options, message):
+    with pytest.raises(ConfigError, match=message):
+        play(url, **options)
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["http://me:hush@127.0.0.1", "http://127.0.0.1/?key=hush", "me:hush@127.0.0.1", "", None],
+)
+def test_a_url_with_credentials_is_refused_and_not_repeated(address):
+    with pytest.raises(ConfigError, match="credentials") as refusal:
+        OpenEnv(address)
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_url_that_is_no_openenv_server(url):
+    with pytest.raises(OpenRLError, match="no OpenEnv server"):
+        play(f"{url}/elsewhere")
+
+
+def test_episodes_wait_for_a_full_server():
+    async def episode(url, seed):
+        env = OpenEnv(url, "guess")
+        try:
+            await env.reset({"seed": seed})
+            await asyncio.sleep(0.02)
+            return (await env.step(str(seed % 10))).reward
+        finally:
+            await env.close()
+
+    async def crowd(url):
+        return await asyncio.gather(*(episode(url, seed) for seed in range(12)))
+
+    with openenv_server(max_sessions=2) as url:
+        assert asyncio.run(crowd(url)) == [1] * 12
+
+
+def test_a_session_outlasts_a_long_turn():
+    async def episode(url):
+        env = OpenEnv(url, "guess", timeout=1)
+        await env.reset({"seed": 3})
+        await asyncio.sleep(1.5)
+        feedback = await env.step("3")
+        await env.close()
+        return feedback.reward
+
+    with openenv_server(ws_ping_interval=0.1, ws_ping_timeout=0.8) as url:
+        assert asyncio.run(episode(url)) == 1
+
+
+def test_mcp_tools_give_text_rewards_and_done():
+    async def episode(url):
+        env = OpenEnv(url, observation_fields=["hint"])
+        assert await env.reset({"seed": 13}) == "Guess digit 13."
+        [tool] = env.tools
+        function = tool.schema["function"]
+        assert (function["name"], function["description"]) == ("guess", "Guess the digit.")
+        assert function["parameters"]["required"] == ["digit"]
+        bad = await tool.function(name="three")
+        assert bad.observation.startswith("Error") and "digit" in bad.observation and not bad.done
+        assert await tool.function(digit=5) == Feedback("Wrong.")
+        assert await tool.function(digit=3) == Feedback("Right.", 1.0, done=True)
+        assert await env.step("I am done.") == Feedback(done=True)
+        await env.close()
+
+    with openenv_server(mcp=True) as url:
+        asyncio.run(episode(url))
+
+
+@pytest.mark.parametrize("mcp", [False, True])
+def test_a_restarted_server_fails_the_episode(mcp):
+    async def episode():
+        with openenv_server(mcp) as url:
+            env = OpenEnv(url)
+            await env.reset({"seed": 13})
+        with openenv_server(mcp, port=int(url.rpartition(":")[2])):
+            await asyncio.sleep(0.05)  # The client learns that its socket is closed.
+            with pytest.raises(EnvError, match="did not answer"):
+                await (env.tools[0].function(digit=3) if mcp else env.step('{"guess": "3"}'))
+            await env.close()
+
+    asyncio.run(episode())
