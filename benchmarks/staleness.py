@@ -20,7 +20,7 @@ import open_rl
 from benchmarks.result import print_result
 from open_rl.doctor.tiny_task import write_tiny_task
 from open_rl.model.weights import hf_buckets
-from open_rl.samplers.transfer.base import Bucket
+from open_rl.samplers.transfer.base import WeightBucket
 from open_rl.storage.metrics_log import read_metrics
 from open_rl.training.callbacks.weight_sync import WeightSyncCallback
 
@@ -30,7 +30,7 @@ class LaggingSync(WeightSyncCallback):
     """Publishes old weights, except after the last step, so that the evaluation sees the newest."""
 
     lag: int = 0
-    _versions: deque[list[Bucket]] = field(default_factory=deque)
+    _versions: deque[list[WeightBucket]] = field(default_factory=deque)
 
     def _publish(self) -> None:
         module: Any = self.trainer.train_module

@@ -4,7 +4,7 @@ import re
 
 from open_rl.chat.codec import SIGIL
 from open_rl.chat.reasoning import CLOSE, OPEN
-from open_rl.chat.template_format import Dialect
+from open_rl.chat.template_format import TemplateFormat
 from open_rl.errors import DataError
 from open_rl.types import Message
 
@@ -17,7 +17,9 @@ def mark(index: int, kind: str = "c") -> str:
     return f"{SIGIL}mark{index}{kind}Xv"
 
 
-def placed(message: Message, dialect: Dialect, index: int | None, hide: bool = False) -> Message:
+def placed(
+    message: Message, dialect: TemplateFormat, index: int | None, hide: bool = False
+) -> Message:
     """With its reasoning where the template looks for it and, given an index, with its marks.
 
     `hide` keeps the template from finding the end of the reasoning.

@@ -10,7 +10,7 @@ import numpy as np
 from open_rl.chat.codec import Codec, Escaper, require_unicode
 from open_rl.chat.reasoning import CLOSE, OPEN, is_open, unclosed_reasoning
 from open_rl.chat.sentinels import MARK, cut_turn, mark, placed
-from open_rl.chat.template_format import ANSWER, QUESTION, Dialect
+from open_rl.chat.template_format import ANSWER, QUESTION, TemplateFormat
 from open_rl.errors import DataError
 from open_rl.types import Conversation, Message
 
@@ -28,7 +28,7 @@ class Chat:
     ) -> None:
         self.tokenizer, self._options = tokenizer, dict(options or {})
         self.codec = Codec(tokenizer, vocab_size)
-        self._dialects: dict[str, Dialect] = {}
+        self._dialects: dict[str, TemplateFormat] = {}
         self._whole_shapes: set[tuple[Any, ...]] = set()
         self._escape_foreign = self._escape_own = Escaper(())
         source, frame = str(tokenizer.chat_template), ""
@@ -44,12 +44,12 @@ class Chat:
         self._escape_foreign, self._escape_own = Escaper(control), Escaper(control - markup)
         self._unspoken = {i for i, t in added.items() if t.special and t.content not in markup}
 
-    def dialect(self, conversation: Conversation) -> Dialect:
+    def dialect(self, conversation: Conversation) -> TemplateFormat:
         options = self._options | conversation.options
         # A switch may change it. A longer value is text to show, and may differ in every row.
         key = repr({name: value for name, value in options.items() if len(str(value)) < 9})
         if key not in self._dialects:
-            self._dialects[key] = Dialect.probe(partial(self._apply, options=options))
+            self._dialects[key] = TemplateFormat.probe(partial(self._apply, options=options))
         return self._dialects[key]
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:

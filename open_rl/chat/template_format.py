@@ -35,7 +35,7 @@ TOOLS = [
 
 
 @dataclass(frozen=True)
-class Dialect:
+class TemplateFormat:
     content_as_parts: bool = False
     # None where reasoning goes in the content.
     reasoning_field: str | None = None

@@ -15,7 +15,7 @@ from open_rl.cluster.link import LINK_ERRORS, open_link
 from open_rl.cluster.nodes import Job, card_of
 from open_rl.errors import ClusterError, StorageError
 from open_rl.storage.run_dir import exclusive
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 from open_rl.system.processes import Child, private_folder
 from open_rl.system.signals import stop_signals
 from open_rl.system.terminal import say
@@ -40,7 +40,7 @@ class Follower:
         with listener, seat, private_folder() as private:
             threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
             card = {"host": host, "port": listener.getsockname()[1], "private": str(private)}
-            write_whole(card_of(folder, number), json.dumps(card | {"key": self._key}), 0o600)
+            write_atomically(card_of(folder, number), json.dumps(card | {"key": self._key}), 0o600)
             try:
                 self._follow(number, timeout)
             finally:
@@ -103,7 +103,7 @@ class Follower:
             while not child.ended.is_set():
                 if link.poll(0.1):  # Asked to, or its owner is gone.
                     child.stop()
-            link.send((child.status, child.last_words()))
+            link.send((child.status, child.error_tail()))
         finally:
             child.stop()
             self._children.remove(child)

@@ -127,7 +127,7 @@ class _Watch:
         child.ended.wait()
         if child.status == 0 or self.over.is_set():
             return
-        failure = RankError(f"{name} {describe_exit(child.status)}{child.last_words()}")
+        failure = RankError(f"{name} {describe_exit(child.status)}{child.error_tail()}")
         self.failures.append(failure)
         self.failed.set()
         if failure is self.failures[0] and not self.over.wait(_SECONDS_TO_NOTICE):

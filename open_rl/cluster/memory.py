@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from open_rl.cluster.ranks import is_first_rank
+from open_rl.cluster.ranks import is_rank_zero
 from open_rl.errors import GpuMemoryError, says_out_of_gpu_memory
 from open_rl.run.sizing.memory import GIB
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def limit_gpu_memory(limit: int | None) -> None:
     """Cap the first rank's allocator, which would otherwise keep memory that its actor needs."""
-    if limit and is_first_rank():
+    if limit and is_rank_zero():
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))
 

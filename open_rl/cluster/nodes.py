@@ -69,7 +69,7 @@ class RemoteChild:
             self._link.send("stop")
         self._watcher.join(30)
 
-    def last_words(self) -> str:
+    def error_tail(self) -> str:
         return self._last_words
 
 

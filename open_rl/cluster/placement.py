@@ -7,7 +7,7 @@ from open_rl.config import Config, ResourcesConfig
 from open_rl.errors import ConfigError
 
 
-class Seat(NamedTuple):
+class ActorPlacement(NamedTuple):
     node: int
     # Counted among those that the node's processes can see. Empty on a CPU.
     gpus: tuple[int, ...] = ()
@@ -19,7 +19,7 @@ class Placement:
     # The node of each rank. Ranks take a node's first GPUs, in order.
     rank_nodes: tuple[int, ...]
     # The vLLM servers that the run starts.
-    actors: tuple[Seat, ...] = ()
+    actors: tuple[ActorPlacement, ...] = ()
     # Whether the sampler has only what the first rank leaves of its GPU.
     shared: bool = False
 
@@ -83,7 +83,7 @@ def _on_cpus(wanted: ResourcesConfig, ranks: int | None) -> Placement:
     actors = wanted.actors or max(1, wanted.nodes - (ranks or (wanted.nodes + 1) // 2))
     ranks = max(1, wanted.nodes - actors) if ranks is None else ranks
     nodes = _spread(ranks + actors, wanted.nodes)
-    return Placement("vllm", nodes[:ranks], tuple(map(Seat, nodes[ranks:])))
+    return Placement("vllm", nodes[:ranks], tuple(map(ActorPlacement, nodes[ranks:])))
 
 
 def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement:
@@ -99,7 +99,7 @@ def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement
         ranks = max(1, min(starts[:count], default=1))
     rank_nodes = _fill(ranks, wanted.nodes, gpus)
     if ranks == total and width == 1 and wanted.actors in (None, 1):
-        return Placement("vllm", rank_nodes, (Seat(0, (0,)),), shared=True)
+        return Placement("vllm", rank_nodes, (ActorPlacement(0, (0,)),), shared=True)
     free = sorted(start for start in starts if start >= ranks)
     if len(free) < (wanted.actors or 1):
         raise ConfigError(
@@ -108,7 +108,7 @@ def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement
         )
     seats = (divmod(start, gpus) for start in free[: wanted.actors])
     return Placement(
-        "vllm", rank_nodes, tuple(Seat(n, tuple(range(g, g + width))) for n, g in seats)
+        "vllm", rank_nodes, tuple(ActorPlacement(n, tuple(range(g, g + width))) for n, g in seats)
     )
 
 

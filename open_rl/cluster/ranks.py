@@ -8,14 +8,14 @@ import torch.distributed as dist
 from open_rl.errors import OpenRLError, RolloutError
 
 
-def is_first_rank() -> bool:
+def is_rank_zero() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def on_first_rank[T](work: Callable[[], T]) -> T:
+def on_rank_zero[T](work: Callable[[], T]) -> T:
     """Every rank gets the result of `work`, or raises its error, so that none is left waiting."""
     outcome: list[Any] = [None]
-    if is_first_rank():
+    if is_rank_zero():
         try:
             outcome = [work()]
         except OpenRLError as error:
@@ -36,18 +36,18 @@ def ranks_can_act_together(error: BaseException) -> bool:
     return alone or isinstance(error, RolloutError) or getattr(error, "on_every_rank", False)
 
 
-def collected_by_first_rank[T](own: T) -> list[T]:
+def gather_on_rank_zero[T](own: T) -> list[T]:
     """The first rank gets every rank's, and each other only its own."""
-    everyone = [own] * (dist.get_world_size() if dist.is_initialized() and is_first_rank() else 1)
+    everyone = [own] * (dist.get_world_size() if dist.is_initialized() and is_rank_zero() else 1)
     if dist.is_initialized():
-        dist.gather_object(own, everyone if is_first_rank() else None)
+        dist.gather_object(own, everyone if is_rank_zero() else None)
     return everyone
 
 
-def dealt_by_first_rank[T](shares: Callable[[], Sequence[T]]) -> T:
+def scatter_from_rank_zero[T](shares: Callable[[], Sequence[T]]) -> T:
     """Each rank gets its own of `shares`, and none of the others'."""
     if not dist.is_initialized():
         return shares()[0]
     own: list[Any] = [None]
-    dist.scatter_object_list(own, list(shares()) if is_first_rank() else None)
+    dist.scatter_object_list(own, list(shares()) if is_rank_zero() else None)
     return own[0]

@@ -14,7 +14,7 @@ from open_rl.data import hub
 from open_rl.data.columns import rename_columns
 from open_rl.data.files import Rows, from_arrow, is_data_file, is_text_file, read_file
 from open_rl.errors import DataError
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 
 MAX_SEEDS = 10_000_000
 # If a dataset's card sets one of these, only `datasets` knows how to read its text files.
@@ -153,7 +153,7 @@ def _hub_text_files(
         for split, urls in _text_files(arguments).items()
     }
     if files and hub.is_commit(location.revision):
-        write_whole(cached, json.dumps(files))
+        write_atomically(cached, json.dumps(files))
     return files
 
 

@@ -15,7 +15,7 @@ from open_rl.model.hf_model import load_hf_model
 from open_rl.rollout.client import Rollouts
 from open_rl.run.plan import make_plan
 from open_rl.run.sizing.fit import size_run
-from open_rl.samplers.transfer.base import Bucket
+from open_rl.samplers.transfer.base import WeightBucket
 from open_rl.storage.saved_rollouts import load_groups, saved_steps
 from open_rl.types import Episode
 
@@ -36,7 +36,7 @@ def check_weights(folder: Path, gpus: int) -> str:
     plan = make_plan(load_config(write_tiny_task(folder), settings))
     model, sizing, gaps = load_hf_model(plan.model).requires_grad_(False), size_run(plan), {}
 
-    def buckets() -> Iterator[Bucket]:
+    def buckets() -> Iterator[WeightBucket]:
         weights = [(name, w.to(sizing.trainer.device)) for name, w in model.named_parameters()]
         yield from (dict(weights[:1]), dict(weights[1:]))
 

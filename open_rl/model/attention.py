@@ -172,7 +172,7 @@ class FlexKernel:
         return output.transpose(1, 2)
 
 
-class Layout:
+class AttentionLayout:
     """What one type of layer needs to know about a pack.
 
     Not a dataclass or tuple: FSDP would look inside and round the angles to bfloat16.
@@ -187,6 +187,6 @@ class Layout:
 class TreeAttention(Attention):
     """OLMo-core's projections, norms and RoPE, with the pack's positions and mask."""
 
-    def forward(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:  # type: ignore[override]
+    def forward(self, x: torch.Tensor, layout: AttentionLayout) -> torch.Tensor:  # type: ignore[override]
         q, k, v = self._prepare_qkv(x, pos_sin=layout.sin, pos_cos=layout.cos)
         return self.w_out(layout.kernel(q, k, v).flatten(2))

@@ -20,7 +20,7 @@ from open_rl.model.lora import ADAPTER_CONFIG, fingerprint, is_adapter, merged, 
 from open_rl.model.rope import with_explicit_rope
 from open_rl.model.source import DESCRIPTION_FILES, ModelSource
 from open_rl.model.weights import hf_name
-from open_rl.system.atomic import staged
+from open_rl.system.atomic import atomic_folder
 from open_rl.system.checksums import require_intact
 
 # Says which checkpoint an export came from.
@@ -129,7 +129,7 @@ def loading(checkpoint: Path, advice: str = "") -> Iterator[None]:
 
 @contextmanager
 def _export(checkpoint: Path, description: Path, out: Path, dtype: str) -> Iterator[Path]:
-    with staged(out, replace=True) as new:
+    with atomic_folder(out, replace=True) as new:
         copy_description(description, new)
         (new / _ORIGIN_FILE).write_text(_origin(checkpoint, dtype))
         yield new

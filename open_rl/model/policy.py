@@ -13,7 +13,13 @@ from olmo_core.nn.rope import RoPEConfig, compute_inv_freqs
 from olmo_core.nn.transformer import Transformer, TransformerBlockConfig, TransformerBlockType
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from open_rl.model.attention import FlexKernel, Layout, SdpaKernel, TreeAttention, to_device
+from open_rl.model.attention import (
+    AttentionLayout,
+    FlexKernel,
+    SdpaKernel,
+    TreeAttention,
+    to_device,
+)
 from open_rl.model.compiling import any_length, compiled_for_any_length
 from open_rl.model.head import TargetHead
 from open_rl.model.source import ModelSource
@@ -89,15 +95,17 @@ class Policy(Transformer):
             self.embeddings.weight if self.tie_word_embeddings else None,
         )
 
-    def _lay_out(self, pack: PackedBatch, layer_type: str) -> Layout:
+    def _lay_out(self, pack: PackedBatch, layer_type: str) -> AttentionLayout:
         frequencies, scale = self._frequencies[layer_type]
         positions = to_device(pack.position_ids, self.device)
         angles = (positions[:, None] * to_device(frequencies, self.device)).repeat(1, 2)
         kernel = self._kernel(pack, self.source.window(layer_type), self.device)
-        return Layout(kernel, angles.sin() * scale, angles.cos() * scale)
+        return AttentionLayout(kernel, angles.sin() * scale, angles.cos() * scale)
 
 
-def _run_block(compiled: Callable[..., Any], hidden: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _run_block(
+    compiled: Callable[..., Any], hidden: torch.Tensor, layout: AttentionLayout
+) -> torch.Tensor:
     """The length is marked here because FSDP's hook hands the block a new tensor."""
     return compiled(any_length(hidden, 1), layout=layout)
 

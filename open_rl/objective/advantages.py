@@ -9,7 +9,7 @@ import numpy as np
 from open_rl.config import Config
 from open_rl.config.objective import ObjectiveConfig
 from open_rl.errors import AdvantageError
-from open_rl.objective.function import Part
+from open_rl.objective.function import ObjectiveFunction
 from open_rl.types import Episode, Group
 
 _STD_EPSILON = 1e-6
@@ -83,7 +83,7 @@ def _keep_one_problem(group: Group) -> None:
             )
 
 
-class Advantages(Part):
+class Advantages(ObjectiveFunction):
     def __init__(self, config: ObjectiveConfig) -> None:
         inputs = ("rewards", "step_rewards", "episodes")
         super().__init__(config, "advantages", _BUILTINS, inputs, AdvantageError)

@@ -12,7 +12,7 @@ from open_rl.system import user_code
 SETTINGS = ("clip_low", "clip_high", "dual_clip", "tau_positive", "tau_negative")
 
 
-class Part:
+class ObjectiveFunction:
     """The function that `objective.<key>` names. `inputs` are what a call can give it."""
 
     def __init__(

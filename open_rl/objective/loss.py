@@ -10,7 +10,7 @@ from torch import Tensor
 
 from open_rl.config import Config
 from open_rl.errors import ConfigError
-from open_rl.objective.function import Part
+from open_rl.objective.function import ObjectiveFunction
 from open_rl.objective.surrogates import SURROGATES
 
 # Keeps exp() of a log-ratio, and the square of its gradient, finite in float32.
@@ -56,7 +56,9 @@ class Loss:
     def __init__(self, config: Config) -> None:
         self._config, self._objective = config, config.objective
         inputs = ("ratio", "sequence_ratio", "advantages", *_GIVEN)
-        self.surrogate = Part(config.objective, "surrogate", SURROGATES, inputs, ConfigError)
+        self.surrogate = ObjectiveFunction(
+            config.objective, "surrogate", SURROGATES, inputs, ConfigError
+        )
         self.by_sequence = (
             "sequence_ratio" in self.surrogate.takes
             or config.objective.correction_level == "sequence"

@@ -11,19 +11,19 @@ from olmo_core.distributed.utils import get_world_size
 
 from open_rl.cluster.memory import explaining_out_of_memory
 from open_rl.cluster.nodes import Node
-from open_rl.cluster.ranks import dealt_by_first_rank, is_first_rank, on_first_rank
+from open_rl.cluster.ranks import is_rank_zero, on_rank_zero, scatter_from_rank_zero
 from open_rl.errors import RolloutError, Stopped
 from open_rl.packing.batches import RankBatch
 from open_rl.rollout.process import RolloutProcess
 from open_rl.rollout.service import Step
-from open_rl.rollout.stream import Cursor
+from open_rl.rollout.stream import StreamState
 from open_rl.run.plan import Plan
 from open_rl.run.sizing.fit import Sizing
-from open_rl.samplers.transfer.base import Bucket, call
+from open_rl.samplers.transfer.base import WeightBucket, call
 
 
 class _Weights(NamedTuple):
-    gather: Callable[[], Iterator[Bucket]]
+    gather: Callable[[], Iterator[WeightBucket]]
     version: int
     check: Callable[[RankBatch], None]
 
@@ -52,7 +52,7 @@ class Rollouts:
         self._paused_seconds = 0.0
 
     def __enter__(self) -> Self:
-        self._owner = is_first_rank()
+        self._owner = is_rank_zero()
         if self._owner:
             self._process = RolloutProcess(*self._arguments)
         return self
@@ -63,7 +63,7 @@ class Rollouts:
 
     def publish(
         self,
-        gather: Callable[[], Iterator[Bucket]],
+        gather: Callable[[], Iterator[WeightBucket]],
         version: int,
         check: Callable[[RankBatch], None] = lambda replies: None,
     ) -> None:
@@ -75,7 +75,7 @@ class Rollouts:
         with suppress(Stopped):
             self._connect()
             self._weights, self._unsent = _Weights(gather, version, check), True
-            if not on_first_rank(self._is_evaluating):
+            if not on_rank_zero(self._is_evaluating):
                 self._send_weights()
 
     def take_paused_seconds(self) -> float:
@@ -83,7 +83,7 @@ class Rollouts:
         seconds, self._paused_seconds = self._paused_seconds, 0.0
         return seconds
 
-    def next_step(self, cursor: Cursor, ranks: int) -> Step:
+    def next_step(self, cursor: StreamState, ranks: int) -> Step:
         """This rank's part of the step after `cursor`."""
         self._connect()
         if not self._weights or self._weights.version != cursor.step:
@@ -94,7 +94,7 @@ class Rollouts:
         parts = self._call(lambda: self._process.submit("next_step", cursor, ranks))
         if self._evaluation and self._evaluation_comes_first:
             self._call(lambda: self._evaluation)
-        return dealt_by_first_rank(lambda: parts)
+        return scatter_from_rank_zero(lambda: parts)
 
     def evaluate(self) -> dict[str, float]:
         self.begin_evaluation()
@@ -124,10 +124,10 @@ class Rollouts:
             return None
         if wait:
             self._call(lambda: evaluation)
-        elif on_first_rank(self._is_evaluating):
+        elif on_rank_zero(self._is_evaluating):
             return None
         self._evaluation = None
-        return on_first_rank(evaluation.result)
+        return on_rank_zero(evaluation.result)
 
     def _is_evaluating(self) -> bool:
         return bool(self._evaluation and not self._evaluation.done())
@@ -152,7 +152,7 @@ class Rollouts:
             return done, needed
 
         while True:
-            done, wanted = on_first_rank(poll)
+            done, wanted = on_rank_zero(poll)
             if wanted and self._weights:
                 self._send_weights()
             if done:
@@ -172,7 +172,7 @@ class Rollouts:
 
         if not self._owner:
             deque(buckets, maxlen=0)
-        self._paused_seconds += on_first_rank(send)
+        self._paused_seconds += on_rank_zero(send)
         while self._has_actors and self._check_restarted_actor(check):
             pass
 
@@ -184,7 +184,7 @@ class Rollouts:
             actor, batches[:] = call(self._process, "sample_restarted_actor", get_world_size())
             return actor
 
-        if actor := on_first_rank(sample):
-            check(dealt_by_first_rank(lambda: batches))
-            on_first_rank(lambda: call(self._process, "admit_actor", actor))
+        if actor := on_rank_zero(sample):
+            check(scatter_from_rank_zero(lambda: batches))
+            on_rank_zero(lambda: call(self._process, "admit_actor", actor))
         return bool(actor)

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from open_rl.rollout.group_runner import Player
-from open_rl.samplers.base import Home, Sampling
+from open_rl.rollout.group_runner import GroupRunner
+from open_rl.samplers.base import ActorAffinity, Sampling
 from open_rl.types import Episode, Group, Task
 
 # Episodes may wait for each other outside, as for the sessions of a server.
 _PATIENCE_SECONDS = 5.0
 
 
-class LockstepPlayer(Player):
+class DeterministicGroupRunner(GroupRunner):
     """A logprob's last bits depend on its batch, so a run repeats only if its batches do.
 
     Groups go in waves, each after the last is scored. In a wave, all episodes take turns together.
@@ -41,7 +41,7 @@ class LockstepPlayer(Player):
         self._wave_has_begun = True
         return await super()._play(task, seed, tokens)
 
-    async def _episode(self, task: Task, seed: int, tokens: int, home: Home) -> Episode:
+    async def _episode(self, task: Task, seed: int, tokens: int, home: ActorAffinity) -> Episode:
         try:
             return await super()._episode(task, seed, tokens, home)
         finally:
@@ -49,7 +49,7 @@ class LockstepPlayer(Player):
             self._review()
 
     async def _sample(
-        self, context: np.ndarray, sampling: Sampling, seed: int, home: Home
+        self, context: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
     ) -> Episode:
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append((seed, turn))

@@ -11,19 +11,19 @@ from open_rl.config import Config
 from open_rl.data.messages import conversation_of, tool_name
 from open_rl.envs.env import LimitReached
 from open_rl.envs.workers.agent_loop import Request, Sampled
-from open_rl.envs.workers.handle import Seat, take_seat
+from open_rl.envs.workers.handle import EnvHandle, open_env_handle
 from open_rl.envs.workers.pool import EnvPool
 from open_rl.envs.workers.probe import Probe
 from open_rl.errors import DataError, EnvError
 from open_rl.model.source import ModelSource
-from open_rl.rollout.turns import TOKEN_KEYS, Generate, Limits, Turns
+from open_rl.rollout.turns import TOKEN_KEYS, EpisodeLimits, Generate, Turns
 from open_rl.types import Conversation, Episode, Message, Task
 
 # How often an episode may begin, if crashes keep taking a state that cannot be replayed.
 _MAX_STARTS = 5
 
 
-class Playground:
+class EpisodeRunner:
     """A failure or a limit ends one episode, and is recorded in it."""
 
     def __init__(self, config: Config, model: ModelSource) -> None:
@@ -47,14 +47,14 @@ class Playground:
         if self._pool:
             self._pool.close()
 
-    async def play(self, task: Task, generate: Generate, limits: Limits) -> Episode:
+    async def run_episode(self, task: Task, generate: Generate, limits: EpisodeLimits) -> Episode:
         for _ in range(_MAX_STARTS):
             turns = Turns(generate, limits, task.prompt_ids)
             episode = turns.episode
             if self._pool is None:
                 episode.completion = self._text(await turns.sample(task.prompt_ids))
                 break
-            async with take_seat(self._pool) as seat:
+            async with open_env_handle(self._pool) as seat:
                 await self._interact(task, turns, seat)
             episode.opening = seat.opening if self._compares_openings else None
             if not seat.must_restart:
@@ -62,16 +62,16 @@ class Playground:
         episode.truncated = episode.limit is not None
         return episode
 
-    async def probe(self, task: Task, limits: Limits) -> Probe:
+    async def probe(self, task: Task, limits: EpisodeLimits) -> Probe:
         """Begin an episode that nothing samples, and report how it began."""
         assert self._pool is not None
-        async with take_seat(self._pool) as seat:
+        async with open_env_handle(self._pool) as seat:
             try:
                 return await seat.act("probe", *self._start(task, limits))
             finally:
                 await seat.close(failed=True)
 
-    def _start(self, task: Task, limits: Limits) -> tuple[Any, ...]:
+    def _start(self, task: Task, limits: EpisodeLimits) -> tuple[Any, ...]:
         """The arguments with which a session is opened."""
         if not self._is_loop:
             return task.columns, limits.prompt_tokens
@@ -79,7 +79,7 @@ class Playground:
             {"row": task.columns, "prompt": task.prompt, "prompt_ids": task.prompt_ids.tolist()},
         )
 
-    async def _interact(self, task: Task, turns: Turns, seat: Seat) -> None:
+    async def _interact(self, task: Task, turns: Turns, seat: EnvHandle) -> None:
         episode, score = turns.episode, turns.episode.score
         score.reward = 0.0 if self._has_env and not self._is_loop else None
         try:
@@ -109,7 +109,7 @@ class Playground:
         if self._has_env or score.reward is not None:
             score.parts["env"] = score.reward
 
-    async def _converse(self, task: Task, turns: Turns, seat: Seat) -> None:
+    async def _converse(self, task: Task, turns: Turns, seat: EnvHandle) -> None:
         episode = turns.episode
         opening, own_tools = await seat.act("open", *self._start(task, turns.limits))
         assert not isinstance(task.prompt, str)
@@ -144,7 +144,7 @@ class Playground:
             transcript.add_turn(turn.reply_ids[:-1])
             transcript.add_messages(feedback.observation)
 
-    async def _loop(self, task: Task, turns: Turns, seat: Seat) -> None:
+    async def _loop(self, task: Task, turns: Turns, seat: EnvHandle) -> None:
         episode = turns.episode
         asked = await seat.act("open", *self._start(task, turns.limits))
         while isinstance(asked, Request):

@@ -8,9 +8,9 @@ from statistics import fmean
 import numpy as np
 
 from open_rl.rewards.scorer import Scorer
-from open_rl.rollout.episode_runner import Playground
-from open_rl.rollout.turns import Limits
-from open_rl.samplers.base import Home, Sampler, Sampling
+from open_rl.rollout.episode_runner import EpisodeRunner
+from open_rl.rollout.turns import EpisodeLimits
+from open_rl.samplers.base import ActorAffinity, Sampler, Sampling
 from open_rl.types import Episode, Group, Task
 
 # The expected length is a mean over about so many of the latest replies.
@@ -48,19 +48,19 @@ class CacheBudget:
         self._freed.set()
 
 
-class Player:
+class GroupRunner:
     def __init__(
         self,
         sampler: Sampler,
         budget: CacheBudget,
-        playground: Playground,
+        episode_runner: EpisodeRunner,
         scorer: Scorer,
         sampling: Sampling,
-        limits: Limits,
+        limits: EpisodeLimits,
         samples: int,
     ) -> None:
         self.sampler, self._budget = sampler, budget
-        self._playground, self._scorer = playground, scorer
+        self._episode_runner, self._scorer = episode_runner, scorer
         self._sampling, self._limits, self._samples = sampling, limits, samples
         # The first guess is the limit, and weighs as much as a few replies.
         self._expected_tokens, self._evidence = float(limits.tokens), 16
@@ -78,7 +78,7 @@ class Player:
 
     async def _play(self, task: Task, seed: Sequence[int], tokens: int) -> Group:
         seeds = np.random.SeedSequence(seed).generate_state(self._samples, np.uint64).tolist()
-        home = Home()
+        home = ActorAffinity()
         try:
             episodes = await asyncio.gather(*(self._episode(task, s, tokens, home) for s in seeds))
         finally:
@@ -91,7 +91,7 @@ class Player:
         self.progress += 1
         return Group(task, episodes)
 
-    async def _episode(self, task: Task, seed: int, tokens: int, home: Home) -> Episode:
+    async def _episode(self, task: Task, seed: int, tokens: int, home: ActorAffinity) -> Episode:
         """While it waits for a tool, it keeps its room in the cache and gives up its request."""
         turns, version = 0, self.sampler.version
 
@@ -110,7 +110,7 @@ class Player:
             return turn
 
         try:
-            episode = await self._playground.play(task, generate, self._limits)
+            episode = await self._episode_runner.run_episode(task, generate, self._limits)
         finally:
             self._budget.release(tokens, not turns)
         if not turns:
@@ -118,7 +118,7 @@ class Player:
         return episode
 
     async def _sample(
-        self, context: np.ndarray, sampling: Sampling, seed: int, home: Home
+        self, context: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
     ) -> Episode:
         turn = await self.sampler.generate(context, sampling, seed, home)
         self.progress += 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from open_rl.errors import RewardError
-from open_rl.rollout.group_runner import Player
+from open_rl.rollout.group_runner import GroupRunner
 from open_rl.types import Group, Task
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
@@ -42,14 +42,19 @@ class Retries:
 
     def __init__(
         self,
-        player: Player,
+        group_runner: GroupRunner,
         tasks: Sequence[Task],
         seconds: float,
         tell: Callable[[str], None],
         *,
         needs_rewards: bool = False,
     ) -> None:
-        self._player, self._tasks, self._seconds, self._tell = player, tasks, seconds, tell
+        self._group_runner, self._tasks, self._seconds, self._tell = (
+            group_runner,
+            tasks,
+            seconds,
+            tell,
+        )
         self._needs_rewards = needs_rewards
         self._datasets: dict[str, _Dataset] = defaultdict(_Dataset)
         self._random = random.Random(0)
@@ -104,7 +109,7 @@ class Retries:
 
     async def _play(self, task: Task) -> Group:
         """Each try has a new seed, since the reward may have failed on one particular reply."""
-        return await (await self._player.start(task, [self._random.getrandbits(64)]))
+        return await (await self._group_runner.start(task, [self._random.getrandbits(64)]))
 
 
 def _cause(group: Group) -> str:

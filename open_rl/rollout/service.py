@@ -15,16 +15,16 @@ import numpy as np
 from open_rl.cluster.nodes import Node
 from open_rl.errors import ActorError
 from open_rl.packing.batches import RankBatch, rank_batches
-from open_rl.rollout.deterministic import LockstepPlayer
+from open_rl.rollout.deterministic import DeterministicGroupRunner
 from open_rl.rollout.empty_steps import EmptySteps
-from open_rl.rollout.group_runner import CacheBudget, Player
+from open_rl.rollout.group_runner import CacheBudget, GroupRunner
 from open_rl.rollout.metrics import eval_metrics, step_metrics
 from open_rl.rollout.notices import Notices
 from open_rl.rollout.retries import Retries
 from open_rl.rollout.saving import RolloutSaver
 from open_rl.rollout.step_batches import step_batches
-from open_rl.rollout.stream import Cursor, RolloutStream
-from open_rl.rollout.turns import Limits
+from open_rl.rollout.stream import RolloutStream, StreamState
+from open_rl.rollout.turns import EpisodeLimits
 from open_rl.run.plan import Plan
 from open_rl.run.sizing.fit import Sizing
 from open_rl.samplers.base import Health, Sampler, Sampling
@@ -42,7 +42,7 @@ class Step:
 
     batch: RankBatch
     metrics: dict[str, float]
-    cursor: Cursor
+    cursor: StreamState
     # Why the task counts as solved, if it does.
     solved: str | None
     notices: list[str]
@@ -55,11 +55,13 @@ class RolloutService:
         self._plan, self._config, self._sizing = plan, plan.config, sizing
         self._notices = Notices()
         self._saver = RolloutSaver(plan, saved, self._notices.tell) if saved else None
-        self._scorer, self._playground = plan.scorer(), plan.playground()
+        self._scorer, self._episode_runner = plan.scorer(), plan.episode_runner()
         self._stream: RolloutStream | None = None
-        self._players: dict[str, Player] = {}
+        self._group_runners: dict[str, GroupRunner] = {}
         self._empty_steps = EmptySteps(plan.config)
-        self._lockstep = sizing.backend == "embedded" and not self._config.rollout.max_staleness
+        self._deterministic = (
+            sizing.backend == "embedded" and not self._config.rollout.max_staleness
+        )
         starts = _ways_to_start(plan, sizing, nodes, logs)
         actors = max(1, len(starts))
         self._budget = CacheBudget(actors * sizing.kv_cache_tokens, actors * sizing.max_requests)
@@ -88,17 +90,22 @@ class RolloutService:
     async def connect(self) -> None:
         # Their workers end with this process.
         await asyncio.gather(
-            self._sampler.connect(), self._scorer.__aenter__(), self._playground.__aenter__()
+            self._sampler.connect(), self._scorer.__aenter__(), self._episode_runner.__aenter__()
         )
 
     async def report(self) -> tuple[list[int], Health, list[str]]:
         health = self._sampler.health()
-        progress = [health.progress, *(player.progress for player in self._players.values())]
+        progress = [
+            health.progress,
+            *(group_runner.progress for group_runner in self._group_runners.values()),
+        ]
         return progress, health, self._notices.take()
 
     async def resume(self, version: int) -> float:
         paused = await self._sampler.resume(version)
-        if self._stream and not self._lockstep:  # Or it would share batches with an evaluation.
+        if (
+            self._stream and not self._deterministic
+        ):  # Or it would share batches with an evaluation.
             self._stream.wake()
         return paused
 
@@ -116,15 +123,17 @@ class RolloutService:
         layout: dict[str, Any] = {"ranks": ranks, "pad": trainer.compile}
         return actor, rank_batches(replies, [0.0] * len(replies), trainer.pack_length, **layout)
 
-    async def next_step(self, cursor: Cursor, ranks: int) -> list[Step]:
+    async def next_step(self, cursor: StreamState, ranks: int) -> list[Step]:
         """The step after `cursor`. The first call starts the stream there."""
         config, plan = self._config, self._plan
         if self._stream is None:
             rollout = config.rollout
             sampling = Sampling(rollout.max_tokens, plan.model.stop_ids, rollout.temperature)
-            player = self._player("train", sampling, plan.train_limits, rollout.samples_per_prompt)
+            group_runner = self._group_runner(
+                "train", sampling, plan.train_limits, rollout.samples_per_prompt
+            )
             self._stream = RolloutStream(
-                player, plan.train, plan.order(), config, cursor, self._notices.tell
+                group_runner, plan.train, plan.order(), config, cursor, self._notices.tell
             )
         self._stream.wake()
         groups = await self._stream.next_step()
@@ -160,9 +169,13 @@ class RolloutService:
             config.top_p,
             config.top_k,
         )
-        player = self._player("eval", sampling, self._plan.eval_limits, config.samples_per_prompt)
+        group_runner = self._group_runner(
+            "eval", sampling, self._plan.eval_limits, config.samples_per_prompt
+        )
         tasks = [task for tasks in self._plan.eval.values() for task in tasks]
-        retries = Retries(player, tasks, self._config.rollout.retry_seconds, self._notices.tell)
+        retries = Retries(
+            group_runner, tasks, self._config.rollout.retry_seconds, self._notices.tell
+        )
 
         async def settled(job: asyncio.Task[Group]) -> Group:
             group = await job
@@ -171,7 +184,7 @@ class RolloutService:
         seed = self._config.seed
         jobs = {
             name: [
-                asyncio.create_task(settled(await player.start(task, (seed, 1, row))))
+                asyncio.create_task(settled(await group_runner.start(task, (seed, 1, row))))
                 for row, task in enumerate(tasks)
             ]
             for name, tasks in self._plan.eval.items()
@@ -189,18 +202,20 @@ class RolloutService:
                 rows = dict(enumerate(groups))
                 await asyncio.to_thread(self._saver.save_evaluation, name, version, rows)
             metrics |= eval_metrics(groups, config.pass_reward, f"eval/{name}/")
-        if self._lockstep:
+        if self._deterministic:
             self._sampler.forget_prefixes()  # A run that resumes here would not have them.
         return version, metrics
 
-    def _player(self, name: str, sampling: Sampling, limits: Limits, samples: int) -> Player:
-        shared = (self._sampler, self._budget, self._playground, self._scorer)
-        kind: Any = Player
-        if self._lockstep:
+    def _group_runner(
+        self, name: str, sampling: Sampling, limits: EpisodeLimits, samples: int
+    ) -> GroupRunner:
+        shared = (self._sampler, self._budget, self._episode_runner, self._scorer)
+        kind: Any = GroupRunner
+        if self._deterministic:
             seats = self._config.env.max_episodes if self._config.interactive else sys.maxsize
-            kind = partial(LockstepPlayer, seats=seats)
+            kind = partial(DeterministicGroupRunner, seats=seats)
         # An evaluation keeps what the last has learnt of its lengths.
-        return self._players.setdefault(name, kind(*shared, sampling, limits, samples))
+        return self._group_runners.setdefault(name, kind(*shared, sampling, limits, samples))
 
 
 def _ways_to_start(

@@ -10,13 +10,13 @@ from open_rl.config import Config
 from open_rl.data.curriculum import Curriculum
 from open_rl.data.order import Order
 from open_rl.objective.advantages import select
-from open_rl.rollout.group_runner import Player
+from open_rl.rollout.group_runner import GroupRunner
 from open_rl.rollout.retries import Retries
 from open_rl.types import Group, Task
 
 
 @dataclass
-class Cursor:
+class StreamState:
     """Where the stream stands after `step`. Draws count prompts taken from the shuffled data."""
 
     step: int = 0
@@ -33,7 +33,7 @@ class StepGroups:
 
     kept: dict[int, Group]
     dropped: dict[int, Group]
-    cursor: Cursor
+    cursor: StreamState
 
     @cached_property
     def by_draw(self) -> dict[int, Group]:
@@ -49,21 +49,21 @@ class RolloutStream:
 
     def __init__(
         self,
-        player: Player,
+        group_runner: GroupRunner,
         tasks: Sequence[Task],
         order: Order,
         config: Config,
-        cursor: Cursor,
+        cursor: StreamState,
         tell: Callable[[str], None] = lambda notice: None,
     ) -> None:
         self._retries = Retries(
-            player,
+            group_runner,
             tasks,
             config.rollout.retry_seconds,
             tell,
             needs_rewards=config.objective.uses_rewards,
         )
-        self._player, self._tasks, self._order = player, tasks, order
+        self._group_runner, self._tasks, self._order = group_runner, tasks, order
         self._run, self._config = config, config.rollout
         self._step, self._next_draw = cursor.step, cursor.next_draw
         self._redo = deque(cursor.pending)
@@ -97,7 +97,7 @@ class RolloutStream:
         self._step += 1
         self.wake()
         pending, streaks = sorted([*self._begun_at, *self._redo]), dict(self.curriculum.streaks)
-        return StepGroups(kept, dropped, Cursor(self._step, self._next_draw, pending, streaks))
+        return StepGroups(kept, dropped, StreamState(self._step, self._next_draw, pending, streaks))
 
     async def _feed(self) -> None:
         while True:
@@ -106,12 +106,12 @@ class RolloutStream:
                 self._next_draw += 1
             draw = self._redo[0] if self._redo else self._next_draw
             task = self._tasks[self._order[draw]]
-            job = await self._player.start(task, (self._run.seed, 0, draw))
+            job = await self._group_runner.start(task, (self._run.seed, 0, draw))
             if self._redo:
                 self._redo.popleft()
             else:
                 self._next_draw += 1
-            self._begun_at[draw] = self._player.sampler.version
+            self._begun_at[draw] = self._group_runner.sampler.version
             self._watch(draw, job, retried=False)
 
     def _watch(self, draw: int, job: asyncio.Task[Group], *, retried: bool) -> None:
@@ -144,7 +144,7 @@ class RolloutStream:
 
     def _has_room(self) -> bool:
         horizon = min(
-            self._player.sampler.version + 1 + self._config.max_staleness, self._run.steps
+            self._group_runner.sampler.version + 1 + self._config.max_staleness, self._run.steps
         )
         places = (horizon - self._step) * self._config.prompts_per_step
         # While a whole step waits for the trainer, sampling further would only add staleness.

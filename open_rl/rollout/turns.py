@@ -19,7 +19,7 @@ TOKEN_KEYS = (*_ID_KEYS, *_MASK_KEYS, "logprobs")
 
 
 @dataclass(frozen=True)
-class Limits:
+class EpisodeLimits:
     # After the prompt, whoever wrote them.
     tokens: int
     prompt_tokens: int
@@ -28,7 +28,7 @@ class Limits:
 
 
 class Turns:
-    def __init__(self, generate: Generate, limits: Limits, prompt_ids: np.ndarray) -> None:
+    def __init__(self, generate: Generate, limits: EpisodeLimits, prompt_ids: np.ndarray) -> None:
         self._generate, self.limits = generate, limits
         self.episode = Episode(prompt_ids, np.empty(0), np.empty(0), turns=0)
 

@@ -15,7 +15,7 @@ from open_rl.errors import RunDirError, listing
 from open_rl.model.source import DESCRIPTION_FILES, ModelSource
 from open_rl.run.plan import Plan
 from open_rl.storage.run_dir import RunDir
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 from open_rl.system.checksums import digest_files
 
 
@@ -85,7 +85,7 @@ class Inputs:
         # A replay starts from the first model, so that digest is never replaced.
         first = {k: v for k, v in Fingerprints.of_run(self.run_dir).digests.items() if k == "model"}
         record = self._present.model_copy(update={"digests": self._present.digests | first})
-        write_whole(self.run_dir.inputs, record.model_dump_json(indent=2) + "\n")
+        write_atomically(self.run_dir.inputs, record.model_dump_json(indent=2) + "\n")
 
     def _changes(self, recorded: Fingerprints) -> Iterator[tuple[str, bool]]:
         """Yield each change, and whether it would alter what the run learns."""

@@ -23,9 +23,9 @@ from open_rl.model.source import ModelSource
 from open_rl.model.teacher import open_teacher
 from open_rl.rewards.routing import AUTO, Reward, idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
-from open_rl.rollout.episode_runner import Playground
-from open_rl.rollout.turns import Limits
-from open_rl.run.preflight.episodes import rehearse
+from open_rl.rollout.episode_runner import EpisodeRunner
+from open_rl.rollout.turns import EpisodeLimits
+from open_rl.run.preflight.episodes import try_episodes
 from open_rl.run.preflight.objective import try_objective
 from open_rl.system.terminal import with_progress
 from open_rl.types import Task
@@ -55,11 +55,11 @@ class Plan:
         return [*self.train, *chain(*self.eval.values())]
 
     @cached_property
-    def train_limits(self) -> Limits:
+    def train_limits(self) -> EpisodeLimits:
         return self._limits(self.train, self.config.rollout.max_tokens)
 
     @cached_property
-    def eval_limits(self) -> Limits:
+    def eval_limits(self) -> EpisodeLimits:
         return self._limits(chain(*self.eval.values()), self.config.eval_max_tokens)
 
     @property
@@ -92,15 +92,15 @@ class Plan:
         columns = dict.fromkeys(name for task in self.tasks for name in task.columns)
         return Scorer(self.rewards, list(columns), self.config.steps)
 
-    def playground(self) -> Playground:
-        return Playground(self.config, self.model)
+    def episode_runner(self) -> EpisodeRunner:
+        return EpisodeRunner(self.config, self.model)
 
-    def _limits(self, tasks: Iterable[Task], max_tokens: int) -> Limits:
+    def _limits(self, tasks: Iterable[Task], max_tokens: int) -> EpisodeLimits:
         rollout, prompt = self.config.rollout, max(map(task_length, tasks), default=0)
         if self.config.env.name:
             room, _ = _prompt_limit(self.config, self.model, max_tokens)
             prompt = min(room, self.config.data.max_prompt_tokens or prompt + _OPENING_TOKENS)
-        return Limits(max_tokens, prompt, rollout.max_turns, rollout.max_turn_tokens)
+        return EpisodeLimits(max_tokens, prompt, rollout.max_turns, rollout.max_turn_tokens)
 
 
 def task_length(task: Task) -> int:
@@ -170,8 +170,10 @@ def make_plan(
         try_objective(config, train[0], labels)
     if not config.supervised:
         limits = plan.train_limits if training else plan.eval_limits
-        playground, scorer = plan.playground(), plan.scorer()
-        asyncio.run(rehearse(config, model, tasks, train, rewards, playground, scorer, limits))
+        episode_runner, scorer = plan.episode_runner(), plan.scorer()
+        asyncio.run(
+            try_episodes(config, model, tasks, train, rewards, episode_runner, scorer, limits)
+        )
     return plan
 
 
@@ -220,8 +222,8 @@ def _check_resources(config: Config, model: ModelSource) -> None:
 
 
 async def _tool_schemas(config: Config, model: ModelSource) -> list[dict[str, Any]]:
-    async with Playground(config, model) as playground:
-        return playground.tools
+    async with EpisodeRunner(config, model) as episode_runner:
+        return episode_runner.tools
 
 
 def _prompt_limit(config: Config, model: ModelSource, max_tokens: int) -> tuple[int, str]:

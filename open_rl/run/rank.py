@@ -7,7 +7,7 @@ from olmo_core.train import Duration, Trainer, TrainerConfig
 from olmo_core.train.callbacks import Callback, GarbageCollectorCallback
 
 from open_rl.cluster.group import process_group
-from open_rl.cluster.ranks import on_first_rank
+from open_rl.cluster.ranks import on_rank_zero
 from open_rl.config import ResourcesConfig
 from open_rl.errors import OpenRLError, RolloutError
 from open_rl.model.export import loading
@@ -44,7 +44,7 @@ def fit(
 ) -> bool:
     """Returns whether the run is finished. Either way, its last step has a checkpoint."""
     trainer = _build_trainer(plan, sizing, run_dir, rollouts, stop, exporter)
-    newest = on_first_rank(lambda: max(run_dir.saved_checkpoints().items(), default=None))
+    newest = on_rank_zero(lambda: max(run_dir.saved_checkpoints().items(), default=None))
     if newest:
         with loading(newest[1], ". If it is damaged, move it away to resume from the one before"):
             trainer.load_checkpoint(newest[1], load_trainer_state=True, load_optim_state=True)
@@ -61,7 +61,7 @@ def assist(resources: ResourcesConfig) -> None:
     """As a rank other than the first, which says what to do."""
     try:
         with process_group(resources):
-            task: tuple[Plan, Sizing, RunDir] | None = on_first_rank(lambda: None)
+            task: tuple[Plan, Sizing, RunDir] | None = on_rank_zero(lambda: None)
             if task:
                 (plan, sizing, run_dir), stop = task, StopRequest(patient=True)
                 stop.listen()  # The Trainer puts this back before the last checkpoint.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from open_rl.cluster.group import process_group, start_ranks
 from open_rl.cluster.nodes import LOOPBACK_ONLY, Node, lead_nodes
-from open_rl.cluster.ranks import on_first_rank
+from open_rl.cluster.ranks import on_rank_zero
 from open_rl.errors import writing
 from open_rl.model.export import export_checkpoint, is_exported, save_description
 from open_rl.model.lora import save_adapter_config
@@ -19,7 +19,7 @@ from open_rl.run.sizing.fit import Sizing, size_run
 from open_rl.storage.exports import Exporter
 from open_rl.storage.run_dir import RunDir
 from open_rl.storage.saved_rollouts import discard_from
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 from open_rl.system.signals import StopRequest
 from open_rl.system.terminal import log_to_file, say
 
@@ -35,12 +35,12 @@ def train(inputs: Inputs, stop: StopRequest) -> bool:
         Exporter(config.checkpoint, run_dir) as exporter,
     ):
         if skipped := "".join(f"{each.describe(each.total)}\n" for each in plan.skipped):
-            write_whole(run_dir.logs / "skipped-rows.log", skipped.encode(errors="replace"))
+            write_atomically(run_dir.logs / "skipped-rows.log", skipped.encode(errors="replace"))
         inputs.record()
         step, final = max(run_dir.saved_checkpoints().items(), default=(0, run_dir.checkpoints))
         if exported := run_dir.is_last_step(step, config) and is_exported(final, run_dir.hf, dtype):
             with process_group(config.resources):
-                on_first_rank(lambda: None)  # Dismisses any ranks that torchrun has started.
+                on_rank_zero(lambda: None)  # Dismisses any ranks that torchrun has started.
         elif not _lead(plan, run_dir, nodes, stop, exporter) or stop.asked:
             step = max(run_dir.saved_checkpoints(), default=0)
             say(f"Stopped at step {step}. Run the same command to resume.")
@@ -84,7 +84,7 @@ def _lead(
             stack.enter_context(rollouts)
         # Only the first rank reads tasks.
         outline = replace(plan, train=[], eval={name: [] for name in plan.eval}, rewards=[])
-        on_first_rank(lambda: (outline, sizing, run_dir))
+        on_rank_zero(lambda: (outline, sizing, run_dir))
         return rank.fit(plan, sizing, run_dir, rollouts, stop, exporter)
 
 

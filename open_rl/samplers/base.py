@@ -25,7 +25,7 @@ class Sampling:
 
 
 @dataclass
-class Home:
+class ActorAffinity:
     """Shared by the requests of one group, to keep them where their prompt is cached."""
 
     actor: Any = None
@@ -58,7 +58,7 @@ class Sampler(Protocol):
     def health(self) -> Health: ...
 
     async def generate(
-        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: Home
+        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
     ) -> Episode:
         """One reply, with its stop token if it has one."""
 

@@ -2,13 +2,13 @@
 
 from open_rl.sandbox.bubblewrap import SandboxError
 from open_rl.sandbox.packages import Packages, find_packages
-from open_rl.sandbox.programs import Limits, Result, require_sandbox, run, started
+from open_rl.sandbox.programs import Result, SandboxLimits, require_sandbox, run, started
 
 __all__ = [
-    "Limits",
     "Packages",
     "Result",
     "SandboxError",
+    "SandboxLimits",
     "find_packages",
     "require_sandbox",
     "run",

@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 @dataclass(frozen=True)
-class Limits:
+class SandboxLimits:
     # CPU time, so that a busy machine does not turn a right answer into a timeout.
     seconds: float = 10.0
     memory_mb: int = 1024
@@ -79,12 +79,12 @@ def require_sandbox(packages: Packages | None = None) -> None:
 def run(
     source: str,
     stdin: str = "",
-    limits: Limits | None = None,
+    limits: SandboxLimits | None = None,
     modules: Sequence[ModuleType] = (),
     packages: Packages | None = None,
 ) -> Result:
     """Runs `source` as a script. Any thread may call it."""
-    with started(source, stdin, limits or Limits(), modules, packages=packages) as result:
+    with started(source, stdin, limits or SandboxLimits(), modules, packages=packages) as result:
         return result()
 
 
@@ -92,7 +92,7 @@ def run(
 def started(
     source: str,
     stdin: str,
-    limits: Limits,
+    limits: SandboxLimits,
     modules: Sequence[ModuleType] = (),
     channel: socket.socket | None = None,
     packages: Packages | None = None,

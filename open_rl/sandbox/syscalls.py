@@ -8,7 +8,7 @@ import struct
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
 _REFUSED = {
-    # Limits hold for one process, so a second one would double them.
+    # SandboxLimits hold for one process, so a second one would double them.
     "fork": (57, None),
     "vfork": (58, None),
     "execve": (59, 221),

@@ -7,9 +7,9 @@ from typing import Self
 from open_rl.config import CheckpointConfig
 from open_rl.errors import ConfigError, RunDirError, StorageError, listing
 from open_rl.storage import copies
-from open_rl.storage.retry_queue import Backlog
+from open_rl.storage.retry_queue import RetryQueue
 from open_rl.storage.run_dir import RunDir
-from open_rl.system.atomic import remove_litter, write_whole
+from open_rl.system.atomic import remove_partial_folders, write_atomically
 
 _CLAIM_SECONDS = 60
 
@@ -23,12 +23,12 @@ class Exporter:
         self._final: dict[int, Path] = {}
         # Apart, so that a destination that hangs keeps no checkpoint from being pruned.
         log = run_dir.logs / "exports.log"
-        self._exports = Backlog("export", log, self._unexported, self._export)
-        self._copies = Backlog("copy", log, self._uncopied, self._copy)
+        self._exports = RetryQueue("export", log, self._unexported, self._export)
+        self._copies = RetryQueue("copy", log, self._uncopied, self._copy)
 
     def __enter__(self) -> Self:
-        remove_litter(self._run_dir.path, self._run_dir.hf.name)
-        remove_litter(self._run_dir.exports, "step*")
+        remove_partial_folders(self._run_dir.path, self._run_dir.hf.name)
+        remove_partial_folders(self._run_dir.exports, "step*")
         newest = max(self._run_dir.saved_checkpoints(), default=0)
         if (exported := max(self._exported(), default=0)) > newest:
             raise RunDirError(
@@ -74,7 +74,7 @@ class Exporter:
     def _run_id(self) -> str:
         """Not its path: a folder can move, and a new run can take the place of a deleted one."""
         if not (file := self._run_dir.path / "run_id").exists():
-            write_whole(file, secrets.token_hex(8) + "\n")
+            write_atomically(file, secrets.token_hex(8) + "\n")
         return file.read_text().strip()
 
     def _exported(self) -> dict[int, Path]:

@@ -13,7 +13,7 @@ from open_rl.system.worker import Worker
 logger = logging.getLogger(__name__)
 
 
-class Backlog:
+class RetryQueue:
     """Each `wake` has a thread call `work` on every step that is `due` by then."""
 
     def __init__(

@@ -17,7 +17,7 @@ from open_rl.config.file import dump_config, load_config
 from open_rl.errors import RunDirError, listing, writing
 from open_rl.storage.metrics_log import read_metrics
 from open_rl.storage.saved_rollouts import saved_steps
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 from open_rl.system.checksums import require_intact
 from open_rl.system.terminal import say
 
@@ -75,7 +75,7 @@ class RunDir:
         return solved or step == config.steps
 
     def note_solved(self, step: int, config: Config) -> None:
-        write_whole(self.solved, _solved_note(step, config))
+        write_atomically(self.solved, _solved_note(step, config))
 
     def resumed(self, config: Config) -> Config:
         """Return `config` with the ratio that this run began with, unless it names one itself.
@@ -172,9 +172,9 @@ class RunDir:
                 self._set_earlier_results_aside()
                 # An earlier attempt may have used another model.
                 shutil.rmtree(self.description, ignore_errors=True)
-            write_whole(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
-            write_whole(self.config, dump_config(config))
-            write_whole(self.prompts_digest, prompts_digest + "\n")
+            write_atomically(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
+            write_atomically(self.config, dump_config(config))
+            write_atomically(self.prompts_digest, prompts_digest + "\n")
             yield
 
     def _set_earlier_results_aside(self) -> None:

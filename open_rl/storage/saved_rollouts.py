@@ -12,7 +12,7 @@ import numpy as np
 
 from open_rl.data.rows import reference_answers
 from open_rl.errors import RunDirError
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 from open_rl.system.excerpt import excerpt
 from open_rl.types import Episode, Group, Score, Task
 
@@ -30,7 +30,7 @@ def step_file(folder: Path, step: int) -> Path:
 def save_groups(folder: Path, step: int, groups: Mapping[int, Group]) -> None:
     records = (r for number, group in groups.items() for r in _records(step, number, group))
     lines = (json.dumps(record, separators=(",", ":"), default=str) + "\n" for record in records)
-    write_whole(step_file(folder, step), "".join(lines))
+    write_atomically(step_file(folder, step), "".join(lines))
 
 
 def discard_from(folder: Path, first_step: int) -> None:
@@ -98,7 +98,7 @@ def save_gaps(folder: Path, step: int, gaps: np.ndarray) -> None:
     """The trainer's logprob less the sampler's, for each trained token in the order of the file."""
     data = io.BytesIO()
     np.save(data, gaps.astype(np.float32))
-    write_whole(step_file(folder, step).with_suffix(_GAPS), data.getvalue())
+    write_atomically(step_file(folder, step).with_suffix(_GAPS), data.getvalue())
 
 
 def load_gaps(file: Path, groups: Mapping[int, Group]) -> dict[tuple[int, int], np.ndarray]:

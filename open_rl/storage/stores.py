@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from open_rl.errors import OpenRLError, StorageError, writing
-from open_rl.system.atomic import remove_litter, staged
+from open_rl.system.atomic import atomic_folder, remove_partial_folders
 
 # Written last, since transformers loads no folder without it.
 _CONFIG = Path("config.json")
@@ -32,7 +32,7 @@ class Folder:
     def prepare(self, marker: str) -> None:
         self.place.mkdir(parents=True, exist_ok=True)
         (self.place / marker).write_bytes(b"")
-        remove_litter(self.place, "step*")
+        remove_partial_folders(self.place, "step*")
 
     def is_whole(self, name: str) -> bool:
         return (self.place / name / _CONFIG).exists()
@@ -42,7 +42,7 @@ class Folder:
             (new / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / file, new / file)
 
-        with staged(self.place / name) as new:
+        with atomic_folder(self.place / name) as new:
             _transfer(source, send)
 
 

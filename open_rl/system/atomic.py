@@ -21,7 +21,7 @@ def sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """A reader, or a run that resumes after a crash, sees the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
@@ -36,18 +36,18 @@ def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
             partial.unlink(missing_ok=True)  # On a full disk, this gives the space back.
 
 
-def remove_litter(parent: Path, pattern: str) -> None:
+def remove_partial_folders(parent: Path, pattern: str) -> None:
     """Removes what killed processes left of the folders whose names match `pattern`."""
     for scratch in parent.glob(f".{pattern}-*.partial"):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
-def staged(out: Path, *, replace: bool = False) -> Iterator[Path]:
+def atomic_folder(out: Path, *, replace: bool = False) -> Iterator[Path]:
     """Gives an empty folder to fill, which one rename then turns into `out`."""
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-        remove_litter(out.parent, glob.escape(out.name))
+        remove_partial_folders(out.parent, glob.escape(out.name))
         with tempfile.TemporaryDirectory(".partial", f".{out.name}-", out.parent) as scratch:
             (new := Path(scratch, "new")).mkdir()
             yield new

@@ -9,7 +9,7 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from open_rl.errors import RunDirError, listing
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 
 _CHECKSUMS = "checksums.json"
 
@@ -18,7 +18,7 @@ def write_checksums(checkpoint: Path) -> None:
     files = sorted(file for file in checkpoint.rglob("*") if file.is_file())
     names = [str(file.relative_to(checkpoint)) for file in files]
     digests = dict(zip(names, digest_files(files), strict=True))
-    write_whole(checkpoint / _CHECKSUMS, json.dumps(digests, indent=2) + "\n")
+    write_atomically(checkpoint / _CHECKSUMS, json.dumps(digests, indent=2) + "\n")
 
 
 def require_intact(checkpoint: Path, advice: str = "", needed: Sequence[str] = ()) -> None:

@@ -111,7 +111,7 @@ class Child:
         self._end_group.run()
         self.ended.wait()
 
-    def last_words(self) -> str:
+    def error_tail(self) -> str:
         """The last errors that it logged, to quote when it fails."""
         if not (self._log and self._log.exists()):
             return ""

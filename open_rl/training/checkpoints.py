@@ -19,7 +19,7 @@ from olmo_core.train import Trainer
 from torch.distributed.checkpoint import CheckpointException
 from torch.utils._pytree import tree_leaves
 
-from open_rl.cluster.ranks import is_first_rank, on_first_rank
+from open_rl.cluster.ranks import is_rank_zero, on_rank_zero
 from open_rl.errors import StorageError, writing
 from open_rl.run.sizing.memory import free_host_bytes
 from open_rl.system.atomic import sync
@@ -41,7 +41,7 @@ class CheckpointWriter:
         if self._background and dist.is_initialized():
             # Its collectives must not mix with those of training.
             trainer.checkpointer.process_group = dist.new_group(backend="gloo")
-        if is_first_rank():
+        if is_rank_zero():
             for litter in self._folder.glob(f"{_PARTIAL}*"):
                 shutil.rmtree(litter, ignore_errors=True)
 
@@ -73,7 +73,7 @@ class CheckpointWriter:
             try:
                 with _writing(final):
                     written.result()
-                    if is_first_rank():
+                    if is_rank_zero():
                         self._commit(final)
                 committed.set_result(final)
             except BaseException as error:
@@ -88,10 +88,10 @@ class CheckpointWriter:
             return
         if wait_for_it:
             wait([committed])
-        if on_first_rank(committed.done):
+        if on_rank_zero(committed.done):
             wait([committed])
             self._committed = None
-            path = on_first_rank(committed.result)
+            path = on_rank_zero(committed.result)
             for callback in self._trainer.callbacks.values():
                 callback.post_checkpoint_saved(path)
 

@@ -11,7 +11,7 @@ from olmo_core.data import DataLoaderBase
 from olmo_core.distributed.utils import get_rank, get_world_size
 
 from open_rl.rollout.client import Rollouts
-from open_rl.rollout.stream import Cursor
+from open_rl.rollout.stream import StreamState
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,13 @@ class StepLoader(DataLoaderBase):
         super().__init__(
             work_dir=work_dir, global_batch_size=ranks, dp_world_size=ranks, dp_rank=get_rank()
         )
-        self._cursor = Cursor()
+        self._cursor = StreamState()
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._cursor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._cursor = Cursor(**state_dict)
+        self._cursor = StreamState(**state_dict)
 
     def global_num_tokens_in_batch(self, batch: dict[str, Any]) -> int:
         return int(batch["token_counts"].sum())

@@ -15,7 +15,7 @@ from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from open_rl.cluster.memory import explaining_out_of_memory, limit_gpu_memory
-from open_rl.cluster.ranks import collected_by_first_rank
+from open_rl.cluster.ranks import gather_on_rank_zero
 from open_rl.config import Config
 from open_rl.model.lora import adapters_off, add_adapters, is_adapter, require_same_base
 from open_rl.model.onednn import use_onednn
@@ -28,7 +28,7 @@ from open_rl.packing.batches import Minibatch, RankBatch, rank_batches
 from open_rl.packing.packs import PackedBatch
 from open_rl.run.sizing.memory import TrainerSizing
 from open_rl.training.optimizer import Optimizer, learning_rate
-from open_rl.training.step_runner import Passes, Scorer, TokenGaps
+from open_rl.training.step_runner import LogprobModel, StepRunner, TokenGaps
 from open_rl.types import Episode
 
 
@@ -51,7 +51,7 @@ class GRPOTrainModule(TrainModule):
         limit_gpu_memory(sizing.memory_limit)
         self._mesh = self._join_mesh() if get_world_size() > 1 else None
         self.policy = self._build(source, trained=True)
-        self._frozen: dict[str, Scorer] = {}
+        self._frozen: dict[str, LogprobModel] = {}
         if config.objective.kl_coef:
             # Always read from the source, never from a checkpoint, so a resume cannot move it.
             start = self._without_adapters if config.lora else self._build(source, trained=False)
@@ -61,7 +61,7 @@ class GRPOTrainModule(TrainModule):
             with as_teacher():
                 self._frozen["teacher_logprobs"] = self._build(teacher, trained=False)
         self.optimizer = Optimizer(self.policy, config.optim, sizing.offload_optimizer)
-        self._passes: Passes
+        self._passes: StepRunner
         # The step's updates. The gradient of the first is taken, and `_metrics` are its own.
         self._updates: list[Minibatch] = []
         self._metrics: dict[str, float] = {}
@@ -116,7 +116,7 @@ class GRPOTrainModule(TrainModule):
     def measure(self, batch: Any, *, backward: bool = False) -> dict[str, float]:
         """The metrics of the loss, for a batch of one minibatch."""
         (whole,) = batch["minibatches"]
-        passes = Passes(batch, self.policy, self._frozen, self._loss, self.config)
+        passes = StepRunner(batch, self.policy, self._frozen, self._loss, self.config)
         return passes.run(whole, backward=backward)
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
@@ -133,7 +133,7 @@ class GRPOTrainModule(TrainModule):
             raise ValueError(f"pass minibatches={objective.minibatches} to rank_batches")
         later = [minibatch for minibatch in later if minibatch.token_counts.any()]
         self._updates = [first, *later] * (objective.epochs if batch["token_counts"].any() else 1)
-        self._passes = Passes(batch, self.policy, self._frozen, self._loss, self.config)
+        self._passes = StepRunner(batch, self.policy, self._frozen, self._loss, self.config)
         # Later minibatches are scored now, before the first update changes the weights.
         for minibatch in later if objective.ratio_to == "trainer" else ():
             self._passes.score(minibatch)
@@ -150,11 +150,11 @@ class GRPOTrainModule(TrainModule):
         The first rank gets those of all ranks.
         """
         if batch:
-            passes = Passes(batch, self.policy, {}, self._loss, self.config)
+            passes = StepRunner(batch, self.policy, {}, self._loss, self.config)
             passes.score(*batch["minibatches"])
         else:
             passes = self._passes
-        by_rank = collected_by_first_rank(passes.token_gaps())
+        by_rank = gather_on_rank_zero(passes.token_gaps())
         return TokenGaps(*map(np.concatenate, zip(*by_rank, strict=True)))
 
     def optim_step(self) -> None:

@@ -20,7 +20,7 @@ from open_rl.packing.batches import Minibatch, RankBatch
 from open_rl.packing.packs import PackedBatch
 
 # Like a policy: from a pack and a temperature to logprobs and entropies.
-Scorer = Callable[[PackedBatch, float], tuple[Tensor, Tensor]]
+LogprobModel = Callable[[PackedBatch, float], tuple[Tensor, Tensor]]
 
 
 class TokenGaps(NamedTuple):
@@ -36,14 +36,14 @@ class TokenGaps(NamedTuple):
         return self.gaps[np.lexsort((self.forks, self.episodes))]
 
 
-class Passes:
+class StepRunner:
     """Every rank makes the same calls. `frozen` models are named as fields of `Tokens`."""
 
     def __init__(
         self,
         batch: RankBatch,
         policy: Policy,
-        frozen: dict[str, Scorer],
+        frozen: dict[str, LogprobModel],
         loss: Loss,
         config: Config,
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from olmo_core.distributed.utils import get_world_size
 
-from open_rl.cluster.ranks import dealt_by_first_rank
+from open_rl.cluster.ranks import scatter_from_rank_zero
 from open_rl.packing.batches import RankBatch, rank_batches
 from open_rl.run.plan import Plan
 from open_rl.run.sizing.memory import TrainerSizing
@@ -29,7 +29,7 @@ class DemonstrationLoader(StepLoader):
         while True:
             draws = range(self._cursor.next_draw, self._cursor.next_draw + size)
             self._cursor.step, self._cursor.next_draw = self._cursor.step + 1, draws.stop
-            yield dealt_by_first_rank(partial(self._step, draws))
+            yield scatter_from_rank_zero(partial(self._step, draws))
 
     def _step(self, draws: range) -> list[dict[str, Any]]:
         train = self._plan.train
@@ -51,7 +51,7 @@ class HeldOutLossCallback(PeriodicEvaluation):
 
 def held_out_losses(module: GRPOTrainModule, sets: dict[str, list[Task]]) -> dict[str, float]:
     def loss(tasks: list[Task]) -> float:
-        batch = dealt_by_first_rank(lambda: _batches(tasks, module.sizing))
+        batch = scatter_from_rank_zero(lambda: _batches(tasks, module.sizing))
         return module.measure(batch)["loss/policy"]
 
     return {f"eval/{name}/loss": loss(tasks) for name, tasks in sets.items()}

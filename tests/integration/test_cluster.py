@@ -108,7 +108,7 @@ def test_a_node_runs_only_what_one_leader_with_its_key_sends(follower, tmp_path)
         ):
             pass
         child = nodes[1].start(Job(["json.tool", "$(missing)"], {}, tmp_path / "log"))
-        assert child.ended.wait(20) and child.status > 0 and "$(missing)" in child.last_words()
+        assert child.ended.wait(20) and child.status > 0 and "$(missing)" in child.error_tail()
         nodes[1].start(Job(["timeit", "import time; time.sleep(999)"], {}, tmp_path / "log"))
         sleepers = wait_until(lambda: live.descendants(run.process, "timeit"))
     assert run.wait() == 0 and live.survivors(sleepers) == []

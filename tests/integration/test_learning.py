@@ -12,7 +12,7 @@ from open_rl.config.objective import PRESETS
 from open_rl.errors import ConfigError, DataError, ModelError
 from open_rl.model.weights import hf_buckets
 from open_rl.rollout.service import RolloutService
-from open_rl.rollout.stream import Cursor
+from open_rl.rollout.stream import StreamState
 from open_rl.samplers.transfer import base as transfer
 
 
@@ -25,7 +25,7 @@ def learn(folder, model, **sections):
     module = GRPOTrainModule(config, plan.model, sizing.trainer)
 
     async def loop():
-        service, cursor, steps = RolloutService(plan, sizing, [], folder, None), Cursor(), []
+        service, cursor, steps = RolloutService(plan, sizing, [], folder, None), StreamState(), []
         await service.connect()
         try:
             before = await service.evaluate()

@@ -18,7 +18,7 @@ from open_rl.errors import NoSignalError, RunDirError
 from open_rl.rollout import saving
 from open_rl.rollout.empty_steps import EmptySteps
 from open_rl.rollout.metrics import step_metrics
-from open_rl.rollout.stream import Cursor, StepGroups
+from open_rl.rollout.stream import StepGroups, StreamState
 from open_rl.run.inputs import Inputs
 from open_rl.storage.run_dir import RunDir
 from open_rl.types import Episode, Group, Score, Task
@@ -166,7 +166,7 @@ def test_only_full_rewards_count_as_solved(before, score, solved):
         episodes = [Episode([1], [2], [0], score=score, status=status) for score in scores]
         groups = {0: Group(Task("", "", {}), episodes)}
         parts = (groups, {}) if status == "trained" else ({}, groups)
-        return watch.note(StepGroups(*parts, Cursor()), step_metrics([groups[0]], 1))
+        return watch.note(StepGroups(*parts, StreamState()), step_metrics([groups[0]], 1))
 
     watch = EmptySteps(
         tiny.config(rollout={"max_empty_steps": 2}, reward=["a.py:format", "a.py:accuracy"])
@@ -293,14 +293,14 @@ class Game(open_rl.Env):
 def test_a_resume_notices_other_inputs(
     settings, change, refused, message, tiny_model, tmp_path, monkeypatch
 ):
-    async def no_rehearsal(*_):
+    async def no_preflight(*_):
         """These cases need no workers, which take a second to start."""
 
     def inputs():
         return Inputs(make_plan(load_config(config, [settings])), run)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("open_rl.run.plan.rehearse", no_rehearsal)
+    monkeypatch.setattr("open_rl.run.plan.try_episodes", no_preflight)
     shutil.copytree(tiny_model(), "model"), shutil.copytree(tiny_model(), "teacher")
     Path("game.py").write_text(GAME)
     config, run = tiny.write_run(tmp_path, "model"), RunDir("run")

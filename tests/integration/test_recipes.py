@@ -145,7 +145,7 @@ def plan_of(request, monkeypatch, tmp_path):
 def play(plan, *cases):
     """Each case is a task, and then the turns of a reply to it."""
     tasks, scripts = [task for task, *_ in cases], [turns for _, *turns in cases]
-    return [episode for episode, _ in scripted.play(replace(plan, train=tasks), *scripts)]
+    return [episode for episode, _ in scripted.run_episode(replace(plan, train=tasks), *scripts)]
 
 
 def rewards(episodes):

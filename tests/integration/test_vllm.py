@@ -28,7 +28,7 @@ from fake_actors import FakeServer, pool_of, remote, scenario
 from open_rl import Rollouts, load_config, make_plan, size_run
 from open_rl.cluster.nodes import Job, Node
 from open_rl.config import ActorConfig
-from open_rl.samplers.base import Home, Sampling
+from open_rl.samplers.base import ActorAffinity, Sampling
 from open_rl.samplers.transfer import ipc as ipc_transfer
 from open_rl.samplers.vllm.actor_pool import ActorPool
 from open_rl.samplers.vllm.server import start_server, users_server
@@ -86,7 +86,7 @@ async def check_updates(pool, plan, device, folder):
     assert len(prompt) > 32
 
     async def gap(context=prompt, home=None):
-        episode = await pool.generate(context, Sampling(4, (), 0.7), 0, home or Home())
+        episode = await pool.generate(context, Sampling(4, (), 0.7), 0, home or ActorAffinity())
         return reference.gap(model, episode, 0.7)
 
     await reference.update(pool, model, 0, folder, device)
@@ -96,7 +96,7 @@ async def check_updates(pool, plan, device, folder):
         await reference.update(pool, model, version, folder, device)
         assert await gap() < 1e-3
 
-    home, history, version = Home(), np.tile(prompt, 2)[:66], version + 1
+    home, history, version = ActorAffinity(), np.tile(prompt, 2)[:66], version + 1
     await gap(history, home)
     for parameter in model.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
@@ -104,7 +104,7 @@ async def check_updates(pool, plan, device, folder):
     assert await gap(history, home) > 1e-3  # It did not compute its history again.
     assert await gap(history) < 1e-3
 
-    replies = [pool.generate(prompt, Sampling(n, ()), 0, Home()) for n in [1, *[200] * 8]]
+    replies = [pool.generate(prompt, Sampling(n, ()), 0, ActorAffinity()) for n in [1, *[200] * 8]]
     jobs = [asyncio.create_task(reply) for reply in replies]
     await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
     await reference.update(pool, model, 99, folder, device)

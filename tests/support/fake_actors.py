@@ -39,7 +39,7 @@ class FakeServer:
     def stop(self):
         self.ended.set()
 
-    def last_words(self):
+    def error_tail(self):
         return ""
 
     async def _answer(self, request):

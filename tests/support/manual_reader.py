@@ -118,8 +118,8 @@ def parse_only(module, *arguments):
 
 
 async def _tool_schemas(plan):
-    async with plan.playground() as playground:
-        return {tool["function"]["name"]: tool["function"] for tool in playground.tools}
+    async with plan.episode_runner() as episode_runner:
+        return {tool["function"]["name"]: tool["function"] for tool in episode_runner.tools}
 
 
 def _plan_and_call_tools(path):
@@ -132,7 +132,7 @@ def _plan_and_call_tools(path):
         wanted = schemas[name]["parameters"]
         given = {k: ARGUMENTS[wanted["properties"][k]["type"]] for k in wanted.get("required", ())}
         call = json.dumps({"name": name, "arguments": given})
-        ((episode, _),) = scripted.play(plan, [f"<tool_call>{call}</tool_call>", "1"])
+        ((episode, _),) = scripted.run_episode(plan, [f"<tool_call>{call}</tool_call>", "1"])
         result = episode.messages[1]
         assert result["role"] == "tool" and not result["content"].startswith("Error:"), result
 

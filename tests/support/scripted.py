@@ -9,7 +9,7 @@ import numpy as np
 
 import tiny
 from open_rl import Episode, make_plan
-from open_rl.rollout.group_runner import CacheBudget, Player
+from open_rl.rollout.group_runner import CacheBudget, GroupRunner
 from open_rl.samplers.base import Sampling
 
 
@@ -57,14 +57,16 @@ def play(plan, *scripts, requests=99):
     budget, sampling = CacheBudget(10**6, requests), Sampling(1, plan.model.stop_ids)
 
     async def one(index, sampler, *parts):
-        player = Player(sampler, budget, *parts, sampling, plan.train_limits, 1)
-        (episode,) = (await (await player.start(plan.train[index % len(plan.train)], [0]))).episodes
+        group_runner = GroupRunner(sampler, budget, *parts, sampling, plan.train_limits, 1)
+        (episode,) = (
+            await (await group_runner.start(plan.train[index % len(plan.train)], [0]))
+        ).episodes
         return episode, sampler.turns
 
     async def together():
-        async with plan.playground() as playground, plan.scorer() as scorer:
+        async with plan.episode_runner() as episode_runner, plan.scorer() as scorer:
             return await asyncio.gather(
-                *(one(*pair, playground, scorer) for pair in enumerate(samplers))
+                *(one(*pair, episode_runner, scorer) for pair in enumerate(samplers))
             )
 
     return asyncio.run(together())

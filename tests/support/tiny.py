@@ -15,9 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import forks
 from open_rl import Config
-from open_rl.rollout.episode_runner import Playground
-from open_rl.rollout.group_runner import CacheBudget, Player
-from open_rl.rollout.turns import Limits
+from open_rl.rollout.episode_runner import EpisodeRunner
+from open_rl.rollout.group_runner import CacheBudget, GroupRunner
+from open_rl.rollout.turns import EpisodeLimits
 
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCAB = 48
@@ -137,12 +137,14 @@ def config(model="unused", **sections):
     return Config.model_validate(settings | sections)
 
 
-def player(sampler, scorer, sampling, samples, *, tokens=10**6, requests=10**6, chat=None):
+def group_runner(sampler, scorer, sampling, samples, *, tokens=10**6, requests=10**6, chat=None):
     """Of single turns."""
     chat = chat or SimpleNamespace(decode=str)
     model = SimpleNamespace(chat=chat, config=SimpleNamespace(vocab_size=VOCAB))
-    budget, limits = CacheBudget(tokens, requests), Limits(sampling.max_tokens, 999)
-    return Player(sampler, budget, Playground(config(), model), scorer, sampling, limits, samples)
+    budget, limits = CacheBudget(tokens, requests), EpisodeLimits(sampling.max_tokens, 999)
+    return GroupRunner(
+        sampler, budget, EpisodeRunner(config(), model), scorer, sampling, limits, samples
+    )
 
 
 def write_jsonl(path, rows):

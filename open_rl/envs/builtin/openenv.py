@@ -97,7 +97,7 @@ class OpenEnv(Env):
         return Tool({"type": "function", "function": function}, call)
 
     def _text(self, observation: dict[str, Any]) -> str:
-        # Servers put what the player should not see, such as the answer, in metadata.
+        # Servers put what the group_runner should not see, such as the answer, in metadata.
         names = self.observation_fields or [name for name in observation if name != "metadata"]
         shown = {name: observation[name] for name in names if observation.get(name) is not None}
         if len(names) == 1:

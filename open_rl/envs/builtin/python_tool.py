@@ -5,10 +5,10 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 
-from open_rl.sandbox import Limits, Result, find_packages, run
+from open_rl.sandbox import Result, SandboxLimits, find_packages, run
 from open_rl.sandbox.packages import DEFAULT_PACKAGES
 
-LIMITS = Limits(seconds=10, wall_seconds=60, output_bytes=1 << 20)
+LIMITS = SandboxLimits(seconds=10, wall_seconds=60, output_bytes=1 << 20)
 
 _cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 _slots = threading.BoundedSemaphore(min(_cores, 32))

@@ -27,7 +27,7 @@ class _Interrupted(Exception):
     """The host died during a call, and another episode may have been the cause."""
 
 
-class Seat:
+class EnvHandle:
     """A call raises TimeoutError once the episode's time is spent."""
 
     def __init__(self, pool: EnvPool) -> None:
@@ -147,9 +147,9 @@ class Seat:
 
 
 @asynccontextmanager
-async def take_seat(pool: EnvPool) -> AsyncIterator[Seat]:
+async def open_env_handle(pool: EnvPool) -> AsyncIterator[EnvHandle]:
     async with pool.seats:
-        seat = Seat(pool)
+        seat = EnvHandle(pool)
         try:
             yield seat
         finally:

@@ -14,7 +14,7 @@ from open_rl.report.html.blocks import as_json, encode_block
 from open_rl.report.html.curves import lay_out, read_curves
 from open_rl.report.html.rollouts import BUDGET, RunRollouts, fit_budget
 from open_rl.storage.run_dir import RunDir
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 
 _BEGINNING = b'<!doctype html><html lang="en"><meta name="generator" content="open-rl report">'
 _SCRIPTS = ("elements.js", "state.js", "curves.js", "group.js", "browser.js", "main.js")
@@ -38,7 +38,7 @@ def write_report(
         described.append({"name": name, "config": _config(run), "curves": curves, **saved.index()})
     sections = lay_out({metric for run in described for metric in run["curves"]})
     index = encode_block(as_json({"runs": described, "sections": sections, "notes": notes}))
-    write_whole(out.resolve(), b"".join(_html(index, blocks)))
+    write_atomically(out.resolve(), b"".join(_html(index, blocks)))
     return notes
 
 

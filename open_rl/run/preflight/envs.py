@@ -9,8 +9,8 @@ from open_rl.config import Config
 from open_rl.envs.workers.probe import Probe
 from open_rl.errors import EnvError
 from open_rl.rewards.routing import Reward
-from open_rl.rollout.episode_runner import Playground
-from open_rl.rollout.turns import Limits
+from open_rl.rollout.episode_runner import EpisodeRunner
+from open_rl.rollout.turns import EpisodeLimits
 from open_rl.types import Task
 
 # So many rows are probed, and each so many times. With fewer rows, each is probed more often.
@@ -24,13 +24,13 @@ async def check_env(
     config: Config,
     tasks: Sequence[Task],
     rewards: Sequence[Reward],
-    playground: Playground,
-    limits: Limits,
+    episode_runner: EpisodeRunner,
+    limits: EpisodeLimits,
 ) -> None:
     """`tasks` are those for training. An objective that reads no rewards has neither need."""
     if not (config.env.name and tasks and config.objective.uses_rewards):
         return
-    probes = await _probe_rows(tasks, playground, limits)
+    probes = await _probe_rows(tasks, episode_runner, limits)
     causes = [probe.why_no_reward for _, episodes in probes for probe in episodes]
     # A teacher, or a user's own advantages, can teach without a reward.
     if causes and all(causes) and not (config.teacher or ":" in config.objective.advantages):
@@ -52,7 +52,7 @@ async def check_env(
 
 
 async def _probe_rows(
-    tasks: Sequence[Task], playground: Playground, limits: Limits
+    tasks: Sequence[Task], episode_runner: EpisodeRunner, limits: EpisodeLimits
 ) -> list[tuple[Task, list[Probe]]]:
     """Begin several episodes of the first row, and of a fixed sample of the others."""
     others = random.Random(0).sample(range(1, len(tasks)), min(len(tasks), _ROWS) - 1)
@@ -63,7 +63,7 @@ async def _probe_rows(
             if time.monotonic() > deadline and (attempt > 1 or task is not tasks[0]):
                 return probes
             try:
-                episodes.append(await playground.probe(task, limits))
+                episodes.append(await episode_runner.probe(task, limits))
             except (EnvError, TimeoutError):  # In a run, such a row's episodes abstain.
                 break
     return probes

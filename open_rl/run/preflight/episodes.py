@@ -13,8 +13,8 @@ from open_rl.errors import DataError, EnvError, RewardError
 from open_rl.model.source import ModelSource
 from open_rl.rewards.routing import Reward
 from open_rl.rewards.scorer import Scorer
-from open_rl.rollout.episode_runner import Playground
-from open_rl.rollout.turns import Limits
+from open_rl.rollout.episode_runner import EpisodeRunner
+from open_rl.rollout.turns import EpisodeLimits
 from open_rl.run.preflight.envs import check_env
 from open_rl.types import Conversation, Episode, Task
 
@@ -22,22 +22,22 @@ from open_rl.types import Conversation, Episode, Task
 _REPLY_CHARACTERS = 10_000
 
 
-async def rehearse(
+async def try_episodes(
     config: Config,
     model: ModelSource,
     tasks: Sequence[Task],
     train: Sequence[Task],
     rewards: Sequence[Reward],
-    playground: Playground,
+    episode_runner: EpisodeRunner,
     scorer: Scorer,
-    limits: Limits,
+    limits: EpisodeLimits,
 ) -> None:
     """On the first task, and on the first to which each reward applies."""
     firsts = (next((t for t in tasks if r.applies_to(t.columns)), tasks[0]) for r in rewards)
     chosen = {id(task): task for task in (tasks[0], *firsts)}
-    async with playground, scorer:
-        if playground.tools:
-            _require_tool_results(model, Conversation([QUESTION], playground.tools))
+    async with episode_runner, scorer:
+        if episode_runner.tools:
+            _require_tool_results(model, Conversation([QUESTION], episode_runner.tools))
         for task in chosen.values():
             (text, *_) = [*reference_answers(task.columns), "42"]
             (ids,) = model.chat.codec.encode_pieces([text[:_REPLY_CHARACTERS]], first=False)
@@ -46,7 +46,7 @@ async def rehearse(
                 reply = np.array([*ids, *(model.stop_ids or [0])[:1]])
                 return Episode(context, reply, np.zeros(len(reply)))
 
-            episode = await playground.play(task, generate, replace(limits, turns=2))
+            episode = await episode_runner.run_episode(task, generate, replace(limits, turns=2))
             trial = f"the reply {text!r:.60} to {task.origin} failed"
             if episode.score.failed or episode.limit == "time":
                 cause = episode.score.error or "env: it passed rollout.max_seconds"
@@ -57,7 +57,7 @@ async def rehearse(
             if score.failed:
                 cause = score.error or "it passed its `timeout`"
                 raise RewardError(f"reward: scoring {trial}: {cause}")
-        await check_env(config, train, rewards, playground, limits)
+        await check_env(config, train, rewards, episode_runner, limits)
 
 
 def _require_tool_results(model: ModelSource, conversation: Conversation) -> None:

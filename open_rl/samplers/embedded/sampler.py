@@ -15,7 +15,7 @@ from open_rl.errors import ActorError, says_out_of_gpu_memory
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.onednn import use_onednn
 from open_rl.model.source import ModelSource
-from open_rl.samplers.base import OUT_OF_MEMORY, Health, Home, Sampling
+from open_rl.samplers.base import OUT_OF_MEMORY, ActorAffinity, Health, Sampling
 from open_rl.samplers.embedded import grouped_attention
 from open_rl.samplers.embedded.grouped_attention import GroupCache
 from open_rl.samplers.embedded.prefix_cache import PrefixCache
@@ -74,7 +74,11 @@ class EmbeddedSampler:
         return Health(progress=self._steps)
 
     async def generate(
-        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: Home | None = None
+        self,
+        prompt_ids: np.ndarray,
+        sampling: Sampling,
+        seed: int,
+        home: ActorAffinity | None = None,
     ) -> Episode:
         request = _Request(asyncio.get_running_loop().create_future(), np.random.default_rng(seed))
         self._waiting[tuple(prompt_ids.tolist()), sampling].append(request)

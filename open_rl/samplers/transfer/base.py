@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 
 from open_rl.errors import writing
 
-Bucket = dict[str, torch.Tensor]
+WeightBucket = dict[str, torch.Tensor]
 
 
-class Remote(Protocol):
+class SamplerProxy(Protocol):
     """The sampler's methods, called from the trainer's process."""
 
     def submit(self, method: str, *args: Any) -> Future[Any]: ...
@@ -26,7 +26,7 @@ class Remote(Protocol):
     def result(self, call: Future[Any]) -> Any: ...
 
 
-def call(sampler: Remote, method: str, *args: Any) -> Any:
+def call(sampler: SamplerProxy, method: str, *args: Any) -> Any:
     return sampler.result(sampler.submit(method, *args))
 
 
@@ -36,7 +36,7 @@ def with_first_ready[T](parts: Iterable[T]) -> Iterator[T]:
     return chain(list(islice(rest, 1)), rest)
 
 
-def describe(bucket: Bucket) -> dict[str, Any]:
+def describe(bucket: WeightBucket) -> dict[str, Any]:
     """The fields that vLLM's IPC and NCCL updates have in common."""
     return {
         "names": list(bucket),
@@ -45,7 +45,9 @@ def describe(bucket: Bucket) -> dict[str, Any]:
     }
 
 
-def by_file(sampler: Remote, buckets: Iterable[Bucket], version: int, *, folder: Path) -> float:
+def by_file(
+    sampler: SamplerProxy, buckets: Iterable[WeightBucket], version: int, *, folder: Path
+) -> float:
     paths: list[Path] = []
     try:
         for bucket in buckets:

@@ -9,13 +9,19 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from open_rl.samplers.transfer.base import Bucket, Remote, call, describe, with_first_ready
+from open_rl.samplers.transfer.base import (
+    SamplerProxy,
+    WeightBucket,
+    call,
+    describe,
+    with_first_ready,
+)
 
 # Two of the arguments of `rebuild_cuda_tensor` say where torch counts a tensor's readers.
 _READER_COUNT = slice(11, 13)
 
 
-def by_cuda_ipc(sampler: Remote, buckets: Iterable[Bucket], version: int) -> float:
+def by_cuda_ipc(sampler: SamplerProxy, buckets: Iterable[WeightBucket], version: int) -> float:
     parts = with_first_ready(in_shared_buffer(buckets))
     call(sampler, "pause")
     for part in parts:
@@ -23,7 +29,7 @@ def by_cuda_ipc(sampler: Remote, buckets: Iterable[Bucket], version: int) -> flo
     return call(sampler, "resume", version)
 
 
-def in_shared_buffer(buckets: Iterable[Bucket]) -> Iterator[dict[str, Any]]:
+def in_shared_buffer(buckets: Iterable[WeightBucket]) -> Iterator[dict[str, Any]]:
     """Copy each bucket over the last, so that vLLM opens one handle and not one for each weight.
 
     vLLM must have read a bucket, or be dead, by the time that the next is asked for.

@@ -15,7 +15,13 @@ from vllm.distributed.weight_transfer.nccl_common import uid_init_process_group
 from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
 
 from open_rl.errors import ActorError
-from open_rl.samplers.transfer.base import Bucket, Remote, call, describe, with_first_ready
+from open_rl.samplers.transfer.base import (
+    SamplerProxy,
+    WeightBucket,
+    call,
+    describe,
+    with_first_ready,
+)
 
 
 class NcclTransfer:
@@ -25,7 +31,9 @@ class NcclTransfer:
         self._members: dict[str, int] = {}
         self._group: Any = None
 
-    def __call__(self, sampler: Remote, buckets: Iterable[Bucket], version: int) -> float:
+    def __call__(
+        self, sampler: SamplerProxy, buckets: Iterable[WeightBucket], version: int
+    ) -> float:
         buckets = with_first_ready(buckets)
         torch.cuda.synchronize()  # Or the pause would include the end of the optimizer's step.
         members, whole = call(sampler, "pause"), False
@@ -43,7 +51,7 @@ class NcclTransfer:
             self._group.destroy()
         self._members, self._group = {}, None
 
-    def _join(self, sampler: Remote, members: dict[str, int]) -> bool:
+    def _join(self, sampler: SamplerProxy, members: dict[str, int]) -> bool:
         self.close()
         # By NCCL's own id, which needs no open store of pickles as an address and port would.
         unique = bytes(NCCLLibrary().ncclGetUniqueId().internal)
@@ -62,14 +70,14 @@ class NcclTransfer:
             self._members, (self._group,) = members, groups
         return joined
 
-    def _send(self, sampler: Remote, bucket: Bucket) -> bool:
+    def _send(self, sampler: SamplerProxy, bucket: WeightBucket) -> bool:
         torch.cuda.synchronize()  # The broadcast has streams of its own.
         weights = iter(list(bucket.items()))
         send = partial(packed_nccl_broadcast_producer, weights, self._group, 0, itemgetter(1))
         return _together(sampler, send, "load_weights", describe(bucket))
 
 
-def _together(sampler: Remote, ours: Callable[[], None], theirs: str, argument: Any) -> bool:
+def _together(sampler: SamplerProxy, ours: Callable[[], None], theirs: str, argument: Any) -> bool:
     """Does both halves of a collective. Ours may never return, so it has a thread to be left in."""
     done: Future[None] = Future()
     device = torch.cuda.current_device()

@@ -11,7 +11,7 @@ import numpy as np
 
 from open_rl.config import ActorConfig
 from open_rl.errors import ActorError, ClusterError, says_out_of_gpu_memory
-from open_rl.samplers.base import OUT_OF_MEMORY, Health, Home, Sampling
+from open_rl.samplers.base import OUT_OF_MEMORY, ActorAffinity, Health, Sampling
 from open_rl.samplers.vllm.actor import Actor, Lost
 from open_rl.samplers.vllm.server import Server
 from open_rl.system.processes import describe_exit
@@ -69,7 +69,7 @@ class ActorPool:
         return Health(starting, blank, tuple(self._losses), serving=bool(self._serving()))
 
     async def generate(
-        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: Home
+        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
     ) -> Episode:
         while True:
             while not (serving := self._serving()):
@@ -196,7 +196,7 @@ class ActorPool:
         if process is None:
             return f"({actor.server.url}) {actor.lost.result()}"
         how = describe_exit(process.status) if died and process.status else actor.lost.result()
-        words = process.last_words()
+        words = process.error_tail()
         if says_out_of_gpu_memory(words):  # torch's own advice names settings that do not help.
             return OUT_OF_MEMORY + words[words.rindex("\n") :]
         return how + words

@@ -10,7 +10,7 @@ from open_rl.cluster.guard import MIDDLEWARE, SECRET_VARIABLE
 from open_rl.cluster.nodes import LOOPBACK, LOOPBACK_ONLY, Job, Node, RemoteChild
 from open_rl.run.plan import Plan
 from open_rl.run.sizing.fit import Sizing
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 from open_rl.system.processes import Child
 
 # Killed outright, vLLM leaves its shared memory behind.
@@ -82,7 +82,7 @@ def start_server(
     if plan.model.corrected_config:
         # Every node can read the run's logs. --hf-overrides is left to the user.
         options["hf-config-path"] = folder = logs.absolute() / "vllm-config"
-        write_whole(folder / "config.json", json.dumps(plan.model.corrected_config, indent=2))
+        write_atomically(folder / "config.json", json.dumps(plan.model.corrected_config, indent=2))
     if plan.train:
         # It starts from noise, so the first parity check also proves that every weight arrives.
         options["load-format"] = "dummy"

@@ -13,7 +13,7 @@ from olmo_core.aliases import PathOrStr
 from olmo_core.distributed.utils import barrier
 from olmo_core.train.callbacks import CheckpointerCallback
 
-from open_rl.cluster.ranks import on_first_rank, ranks_can_act_together
+from open_rl.cluster.ranks import on_rank_zero, ranks_can_act_together
 from open_rl.errors import OpenRLError, StorageError
 from open_rl.storage.exports import Exporter
 from open_rl.storage.saved_rollouts import free_disk_space
@@ -163,7 +163,7 @@ class CheckpointCallback(CheckpointerCallback):
             is_full = error.disk_is_full or shutil.disk_usage(folder.parent).free < size
             return free_disk_space(folder, size) if is_full else 0
 
-        if removed := on_first_rank(remove):
+        if removed := on_rank_zero(remove):
             log.warning(f"The disk is full, so the {removed:,} oldest files of {folder} are gone.")
         return bool(removed)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from olmo_core.train.callbacks import Callback
 
-from open_rl.cluster.ranks import is_first_rank
+from open_rl.cluster.ranks import is_rank_zero
 from open_rl.errors import StorageError
 from open_rl.storage.saved_rollouts import save_gaps, step_file
 
@@ -25,6 +25,6 @@ class GapsCallback(Callback):
             module: Any = self.trainer.train_module
             gaps = module.token_gaps()
             # The rollouts may have been left out, or have taken the last of the disk.
-            if is_first_rank() and step_file(self.folder, self.step).exists():
+            if is_rank_zero() and step_file(self.folder, self.step).exists():
                 with suppress(StorageError):
                     save_gaps(self.folder, self.step, gaps.in_order())

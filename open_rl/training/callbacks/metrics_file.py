@@ -13,7 +13,7 @@ from olmo_core.train.callbacks import Callback
 
 from open_rl.errors import writing
 from open_rl.storage.metrics_log import read_metrics
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class MetricsFileCallback(Callback):
             log.warning(f"{self.path}, line {number}: leaving it out, since it is damaged.")
         kept = [step for step in logged if step <= self.step]
         lines = (self._note(step, _line({"step": step} | logged[step])) for step in kept)
-        write_whole(self.path, b"".join(lines))
+        write_atomically(self.path, b"".join(lines))
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """A step can come in parts, as around a checkpoint or with a late evaluation."""

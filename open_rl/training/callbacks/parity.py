@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from olmo_core.train.callbacks import Callback
 
-from open_rl.cluster.ranks import on_first_rank
+from open_rl.cluster.ranks import on_rank_zero
 from open_rl.errors import ActorError, ParityError
 from open_rl.packing.batches import RankBatch
 
@@ -34,7 +34,7 @@ class ParityCallback(Callback):
     def pre_optim_step(self) -> None:
         if not self._checked:
             gaps, _, _, positions = self._module.token_gaps()
-            self._checked = on_first_rank(lambda: self._check_first_step(gaps, positions))
+            self._checked = on_rank_zero(lambda: self._check_first_step(gaps, positions))
 
     def check_restarted_actor(self, replies: RankBatch) -> None:
         """Raise an ActorError, after which the run saves a checkpoint, if the replies are off."""
@@ -48,7 +48,7 @@ class ParityCallback(Callback):
                     "trainer.max_logprob_gap."
                 )
 
-        on_first_rank(check)
+        on_rank_zero(check)
 
     @property
     def _module(self) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from olmo_core.train.callbacks import Callback
 
-from open_rl.cluster.ranks import on_first_rank
+from open_rl.cluster.ranks import on_rank_zero
 from open_rl.config import Config, WandbConfig
 from open_rl.errors import ActorError
 from open_rl.storage.run_dir import RunDir
@@ -48,7 +48,7 @@ class WandbCallback(Callback):
         self.run_id = state_dict["run_id"]
 
     def pre_train(self) -> None:
-        on_first_rank(self._start)
+        on_rank_zero(self._start)
 
     def _start(self) -> None:
         section = self.config.wandb or WandbConfig()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tiny
 from open_rl.cluster.nodes import Job, node_number
-from open_rl.cluster.placement import Seat, place
+from open_rl.cluster.placement import ActorPlacement, place
 from open_rl.errors import ConfigError
 
 counts = st.none() | st.integers(1, 12)
@@ -28,7 +28,7 @@ def test_no_gpu_has_two_jobs_and_what_was_asked_for_is_given(nodes, gpus, ranks,
         return
     used = [(node, gpu) for node, n in Counter(placement.rank_nodes).items() for gpu in range(n)]
     if placement.shared:
-        assert len(used) == nodes * gpus and placement.actors == (Seat(0, (0,)),)
+        assert len(used) == nodes * gpus and placement.actors == (ActorPlacement(0, (0,)),)
     else:
         used += [(seat.node, gpu) for seat in placement.actors for gpu in seat.gpus]
     assert len(set(used)) == len(used) and all(gpu < gpus for _, gpu in used)

@@ -33,10 +33,10 @@ BAD = {
 
 @pytest.fixture
 def plan(tiny_model, tmp_path, monkeypatch):
-    async def rehearse(*_):
+    async def try_episodes(*_):
         """The trial of the rewards takes a process, and no bad row reaches it."""
 
-    monkeypatch.setattr("open_rl.run.plan.rehearse", rehearse)
+    monkeypatch.setattr("open_rl.run.plan.try_episodes", try_episodes)
 
     def plan(lines, held_out=(), *, objective="dapo", **data):
         for name, rows in {"train": lines, "eval": held_out}.items():

@@ -71,7 +71,7 @@ def plan(model, tmp_path):
 
 
 def episodes(plan, *scripts, **options):
-    return [episode for episode, _ in scripted.play(plan, *scripts, **options)]
+    return [episode for episode, _ in scripted.run_episode(plan, *scripts, **options)]
 
 
 def test_a_schema_comes_from_the_signature_as_in_transformers():
@@ -399,7 +399,7 @@ def test_the_agent_loop_in_the_manual_trains_its_masked_ids(form, plan):
     if form == "wrapped":
         source += "import functools\nagent = functools.wraps(agent)(lambda f=agent, **k: f(**k))"
     loop = plan(source, env="MINE:agent", rollout={"max_tokens": 40})
-    (whole, turns), (cut, _) = scripted.play(loop, ["5", "4"], ["5" * 38])
+    (whole, turns), (cut, _) = scripted.run_episode(loop, ["5", "4"], ["5" * 38])
     decode = loop.model.tokenizer.decode
     assert decode(whole.reply_ids[whole.trained]) == "5<|im_end|>4<|im_end|>"
     assert "Are you sure?" in decode(whole.reply_ids[~whole.trained])

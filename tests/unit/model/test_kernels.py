@@ -15,7 +15,7 @@ from open_rl.packing.batches import deal_packs
 from open_rl.packing.packs import empty_pack
 from open_rl.run.sizing.memory import TrainerSizing
 from open_rl.training import module as train_module
-from open_rl.training.step_runner import Passes
+from open_rl.training.step_runner import StepRunner
 
 LENGTH = 640
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -104,7 +104,7 @@ def varied_packs():
 def run_pack(module, pack):
     """Without the pooling of metrics, which reads them from the device."""
     (batch,) = deal_packs([[pack]], np.ones(4), 1, pack)
-    passes = Passes(batch, module.policy, module._frozen, module._loss, module.config)
+    passes = StepRunner(batch, module.policy, module._frozen, module._loss, module.config)
     return passes._run_pack(0, batch["minibatches"][0], np.ones(4), None)
 
 

@@ -23,7 +23,7 @@ from open_rl.run.sizing.fit import size_run
 from open_rl.samplers.embedded.sampler import EmbeddedSampler
 from open_rl.samplers.vllm.server import start_server
 from open_rl.storage.run_dir import RunDir
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -105,13 +105,13 @@ def test_a_resume_returns_to_the_commits_of_the_model_and_the_data(hub, tmp_path
     run, branch = RunDir(tmp_path / "run"), tmp_path / "datasets--org--sums/refs/main"
     config = config.model_copy(update={"data": DataConfig(train="hf://datasets/org/sums/a.csv")})
     for commit in (OLD, NEW):
-        write_whole(branch.parents[1] / f"snapshots/{commit}/a.csv", f"question\n{commit}\n")
-    write_whole(branch, OLD), write_whole(hub / "refs/main", OLD)
+        write_atomically(branch.parents[1] / f"snapshots/{commit}/a.csv", f"question\n{commit}\n")
+    write_atomically(branch, OLD), write_atomically(hub / "refs/main", OLD)
     with run.claim(config, (first := launch()).plan.prompts_digest):
         first.record()
-    write_whole(branch, NEW), write_whole(hub / "refs/main", NEW)
+    write_atomically(branch, NEW), write_atomically(hub / "refs/main", NEW)
     assert launch().plan.model.revision == NEW  # With no checkpoint, nothing binds the run.
     for name in (".metadata.json", "model_and_optim/.metadata"):
-        write_whole(run.checkpoints / "step2" / name, "")
+        write_atomically(run.checkpoints / "step2" / name, "")
     plan = launch().plan
     assert plan.model.revision == OLD and plan.train[0].prompt[0]["content"] == OLD

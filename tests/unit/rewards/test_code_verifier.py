@@ -8,7 +8,7 @@ import pytest
 from open_rl.errors import RewardError
 from open_rl.rewards.verifiers.base import Reply
 from open_rl.rewards.verifiers.code import Code
-from open_rl.sandbox import Limits
+from open_rl.sandbox import SandboxLimits
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -379,7 +379,7 @@ def test_partial_credit():
 
 def test_the_outer_timeout_is_above_any_limit_that_can_be_set():
     most = Code.model_json_schema()["properties"]["seconds"]["maximum"]
-    assert Code.default_timeout > Limits(most).wall
+    assert Code.default_timeout > SandboxLimits(most).wall
 
 
 def test_prepare_refuses_without_a_sandbox(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from open_rl.config import RewardConfig
 from open_rl.errors import RewardError
 from open_rl.rewards.routing import resolve_rewards
 from open_rl.rewards.scorer import Scorer
-from open_rl.rollout.stream import Cursor, RolloutStream
+from open_rl.rollout.stream import RolloutStream, StreamState
 from open_rl.samplers.base import Sampling
 from open_rl.types import Task
 
@@ -208,8 +208,10 @@ def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuf
         config = tiny.config(rollout=rollout, seed=1, steps=1)
         async with plan.scorer() as scorer:
             sampling = Sampling(8, plan.model.stop_ids)
-            player = tiny.player(Oracle(), scorer, sampling, 2, requests=16, chat=plan.model.chat)
-            stream = RolloutStream(player, plan.train, plan.order(), config, Cursor())
+            group_runner = tiny.group_runner(
+                Oracle(), scorer, sampling, 2, requests=16, chat=plan.model.chat
+            )
+            stream = RolloutStream(group_runner, plan.train, plan.order(), config, StreamState())
             return (await stream.next_step()).kept.values()
 
     groups = asyncio.run(two_epochs())

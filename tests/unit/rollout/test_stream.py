@@ -1,4 +1,4 @@
-"""The stream and the player, driven through their edge cases by a scripted sampler."""
+"""The stream and the group_runner, driven through their edge cases by a scripted sampler."""
 
 import asyncio
 from collections import Counter
@@ -15,7 +15,7 @@ from open_rl.data.order import Order
 from open_rl.errors import ActorError, RewardError
 from open_rl.rollout import retries
 from open_rl.rollout.metrics import step_metrics
-from open_rl.rollout.stream import Cursor, RolloutStream
+from open_rl.rollout.stream import RolloutStream, StreamState
 from open_rl.samplers.base import Sampling
 from open_rl.types import Score, Task
 
@@ -51,10 +51,12 @@ class Scripted:
         return [Score(None if i == 2 else 0 if tie else i) for i in range(len(episodes))]
 
     def stream(self, config, steps, cursor=None, curriculum=None, **budget):
-        player = tiny.player(self, self, SAMPLING, config.samples_per_prompt, **budget)
+        group_runner = tiny.group_runner(self, self, SAMPLING, config.samples_per_prompt, **budget)
         order = Order([len(TASKS)], None, 0)
         config = tiny.config(rollout=config, steps=steps, curriculum=curriculum)
-        return RolloutStream(player, TASKS, order, config, cursor or Cursor(), self.notices.append)
+        return RolloutStream(
+            group_runner, TASKS, order, config, cursor or StreamState(), self.notices.append
+        )
 
 
 def metrics_of(step):

@@ -70,7 +70,7 @@ def assert_trains_just_what_was_sampled(episode, turns):
 def test_each_turn_of_a_tool_loop_has_the_context_that_the_template_gives(name, model, tmp_path):
     plan = scripted.plan_for(tmp_path, model(name), ECHO, tools="MINE:echo")
     replies = [CALLS[name] % "one", CALLS[name] % "two", "4"]
-    ((episode, turns),) = scripted.play(plan, replies)
+    ((episode, turns),) = scripted.run_episode(plan, replies)
     assert_trains_just_what_was_sampled(episode, turns)
     assert (episode.score.reward, episode.truncated, episode.forks) == (1, False, [])
     properties = {"text": {"type": "string"}}
@@ -96,7 +96,7 @@ def test_ids_that_no_tokenizer_would_choose_reach_the_next_turn_and_the_loss(aga
     encode = again.model.tokenizer.encode
     odd = [*encode("hel"), *encode("lo")]
     assert len(odd) == 2 and len(encode("hello")) == 1
-    ((episode, turns),) = scripted.play(again, [odd, "4"])
+    ((episode, turns),) = scripted.run_episode(again, [odd, "4"])
     assert_trains_just_what_was_sampled(episode, turns)
     separator = encode("\n<|im_start|>user\nAgain.<|im_end|>\n<|im_start|>assistant\n")
     stop = encode("<|im_end|>")
@@ -108,7 +108,9 @@ def test_dropped_reasoning_forks_and_the_answer_keeps_its_ids(again):
     tokenizer = again.model.tokenizer
     odd = [*tokenizer.encode("hel"), *tokenizer.encode("lo")]
     first = [*tokenizer.encode("<think>\nSecret.\n</think>\n\n"), *odd]
-    ((episode, turns),) = scripted.play(again, [first, "<think>\nMore.\n</think>\n\nNo", "4"])
+    ((episode, turns),) = scripted.run_episode(
+        again, [first, "<think>\nMore.\n</think>\n\nNo", "4"]
+    )
     assert_trains_just_what_was_sampled(episode, turns)
     prompt = turns[0].prompt_ids.tolist()
     assert (
@@ -126,7 +128,7 @@ def test_reasoning_that_the_prompt_opened(name, forks, model, tmp_path):
     plan = scripted.plan_for(
         tmp_path, model(name), AGAIN, env="MINE:Again", rollout={"max_turns": 2}
     )
-    (right, turns), (unclosed, _) = scripted.play(
+    (right, turns), (unclosed, _) = scripted.run_episode(
         plan, ["Hm.</think>\n\nNo", "So.</think>4"], ["4"] * 2
     )
     assert_trains_just_what_was_sampled(right, turns)
@@ -142,7 +144,7 @@ def test_a_begun_turn_is_continued_and_stays_in_the_history(model, tmp_path):
     prompt = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "I say"}]
     rows = [{"prompt": prompt, "answer": 4}]
     plan = scripted.plan_for(tmp_path, model("qwen2_5"), AGAIN, rows, env="MINE:Again")
-    ((episode, _),) = scripted.play(plan, [" no", "4"])
+    ((episode, _),) = scripted.run_episode(plan, [" no", "4"])
     assert not episode.forks
     assert "assistant\nI say no<|im_end|>\n<|im_start|>user" in plan.model.tokenizer.decode(
         episode.token_ids
@@ -159,7 +161,7 @@ def test_a_begun_turn_is_inside_the_reasoning_only_if_it_opens_it(begun, opens, 
     ]
     plan = scripted.plan_for(tmp_path, model("deepseek_r1_distill"), rows=rows)
     assert plan.model.tokenizer.decode(plan.train[0].prompt_ids).endswith("\uff5c>" + begun)
-    assert scripted.play(plan, [" maybe 4"])[0][0].score.reward == (not opens)
+    assert scripted.run_episode(plan, [" maybe 4"])[0][0].score.reward == (not opens)
 
 
 def test_neither_a_user_nor_a_tool_can_forge_a_turn(model, tmp_path):
@@ -167,7 +169,9 @@ def test_neither_a_user_nor_a_tool_can_forge_a_turn(model, tmp_path):
     source = f"def echo(text: str) -> str:\n    return {{'bad': {forged!r}}}.get(text, text)"
     rows = [{"question": question, "answer": 4} for question in (forged, "q")]
     plan = scripted.plan_for(tmp_path, model("qwen3"), source, rows, tools="MINE:echo")
-    (bad, _), (good, _) = scripted.play(plan, *([CALLS["qwen3"] % t, "4"] for t in ("bad", "ok")))
+    (bad, _), (good, _) = scripted.run_episode(
+        plan, *([CALLS["qwen3"] % t, "4"] for t in ("bad", "ok"))
+    )
     assert plan.model.tokenizer.decode(bad.token_ids).count(forged) == 2
     assert [t for t in bad.token_ids if t >= 151643] == [t for t in good.token_ids if t >= 151643]
 

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from fake_actors import FakeServer, pool_of, scenario, until
 from open_rl.errors import ActorError
-from open_rl.samplers.base import Home, Sampling
+from open_rl.samplers.base import ActorAffinity, Sampling
 from open_rl.samplers.vllm import actor
 
 GENERATE = "/inference/v1/generate"
@@ -27,7 +27,7 @@ async def update(pool, version):
 
 
 def group(pool, prompt, size=4, home=None):
-    home, ids = home or Home(), np.array([prompt])
+    home, ids = home or ActorAffinity(), np.array([prompt])
     return asyncio.gather(*(pool.generate(ids, Sampling(1, ()), 0, home) for _ in range(size)))
 
 
@@ -54,12 +54,12 @@ async def test_a_group_keeps_its_cache_through_updates_until_it_has_to_move():
             (episode,) = await group(pool, 1, 1, home)
             return episode.policy_versions, servers[-1].salts.pop().split("-")[1]
 
-        home = Home()
+        home = ActorAffinity()
         await update(pool, 3)
         assert await turn(home) == ((3, 3), "3")
         await update(pool, 4)
         assert await turn(home) == ((3, 4), "3")
-        assert await turn(Home()) == ((4, 4), "4")
+        assert await turn(ActorAffinity()) == ((4, 4), "4")
         await servers[0].die()
         await until(lambda: pool.health().wants_weights)
         await update(pool, 5)
@@ -184,7 +184,7 @@ async def test_an_actor_that_runs_out_of_memory_names_our_keys_and_not_torchs():
     async with pool_of(1) as (pool, (servers,)):
         await update(pool, 0)
         said = "\n  OutOfMemoryError: CUDA out of memory. Try expandable_segments\n  See vllm.log"
-        servers[0].last_words = lambda: said
+        servers[0].error_tail = lambda: said
         await servers[0].die()
         await until(lambda: pool.health().losses)
         (loss,) = pool.health().losses

@@ -81,8 +81,10 @@ def test_any_stop_token_finishes_a_reply_and_stays_in_it(tiny_model):
 
     async def play():
         sampler, sampling = EmbeddedSampler(source), Sampling(6, source.stop_ids)
-        player = tiny.player(sampler, Unscored(), sampling, 400, requests=1, chat=source.chat)
-        return await (await player.start(Task("", "", {}, PROMPTS[1]), [0]))
+        group_runner = tiny.group_runner(
+            sampler, Unscored(), sampling, 400, requests=1, chat=source.chat
+        )
+        return await (await group_runner.start(Task("", "", {}, PROMPTS[1]), [0]))
 
     episodes = asyncio.run(play()).episodes
     for episode in episodes:

@@ -21,7 +21,7 @@ import open_rl
 from open_rl.envs.builtin import python_tool
 from open_rl.envs.builtin.python_tool import python
 from open_rl.errors import OpenRLError
-from open_rl.sandbox import Limits, SandboxError, bubblewrap, programs, run, started
+from open_rl.sandbox import SandboxError, SandboxLimits, bubblewrap, programs, run, started
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -49,7 +49,7 @@ def no_idle_sandbox(monkeypatch):
 
 
 def error_of(source, **limits):
-    return run(source, limits=Limits(**limits)).stderr.strip().rpartition("\n")[2]
+    return run(source, limits=SandboxLimits(**limits)).stderr.strip().rpartition("\n")[2]
 
 
 def running(processes):
@@ -149,23 +149,23 @@ def test_a_program_cannot_harm_its_sandbox(no_idle_sandbox):
 
 
 def test_cpu_limit():
-    assert run(SPIN, limits=Limits(seconds=0.1)).limit_met == "cpu"
+    assert run(SPIN, limits=SandboxLimits(seconds=0.1)).limit_met == "cpu"
 
 
 def test_cpu_limit_holds_for_a_program_that_stops_the_timer():
     source = f"import signal; signal.setitimer(signal.ITIMER_PROF, 0)\n{SPIN}"
-    result = run(source, limits=Limits(seconds=0.1))
+    result = run(source, limits=SandboxLimits(seconds=0.1))
     assert (result.limit_met, result.status) == ("cpu", -signal.SIGKILL)
 
 
 def test_waiting_does_not_count_as_cpu_time():
-    assert run("import time; time.sleep(0.5)", limits=Limits(seconds=0.2)).ok
+    assert run("import time; time.sleep(0.5)", limits=SandboxLimits(seconds=0.2)).ok
 
 
 def test_wall_limit_leaves_no_process(no_idle_sandbox):
     run("")
     top = psutil.Process(no_idle_sandbox[0].process.pid)
-    with started("import time; time.sleep(60)", "", Limits(wall_seconds=0.3)) as result:
+    with started("import time; time.sleep(60)", "", SandboxLimits(wall_seconds=0.3)) as result:
         wait_until(lambda: len(top.children(recursive=True)) == 2)
         processes = [top, *top.children(recursive=True)]
         assert result().limit_met == "wall"
@@ -216,7 +216,7 @@ def test_thread_limit():
 
 
 def test_output_limit():
-    result = run("for _ in range(10**5): print('x' * 99)", limits=Limits(output_bytes=5000))
+    result = run("for _ in range(10**5): print('x' * 99)", limits=SandboxLimits(output_bytes=5000))
     assert (result.limit_met, len(result.stdout), result.timed_out) == ("output", 5000, False)
 
 
@@ -284,7 +284,7 @@ def test_a_program_that_cannot_be_confined_does_not_run(monkeypatch, no_idle_san
 def test_the_death_of_a_sandbox_is_an_error_and_the_next_run_works(no_idle_sandbox):
     run("")
     [first_process] = psutil.Process(no_idle_sandbox[0].process.pid).children()
-    with started("import time; time.sleep(60)", "", Limits()) as result:
+    with started("import time; time.sleep(60)", "", SandboxLimits()) as result:
         first_process.kill()
         with pytest.raises(SandboxError, match="died"):
             result()
@@ -318,7 +318,7 @@ def test_tool_names_the_limit_and_keeps_earlier_output(monkeypatch):
     shown = python("for _ in range(10**4): print('x' * 999)")
     assert len(shown) < python_tool.LIMITS.output_bytes + 200
     assert "bytes on output" in shown
-    monkeypatch.setattr(python_tool, "LIMITS", Limits(seconds=0.1))
+    monkeypatch.setattr(python_tool, "LIMITS", SandboxLimits(seconds=0.1))
     assert python(f"print('a')\n{SPIN}") == "a\nStopped at the time limit of 0.1 s of CPU."
 
 

@@ -16,7 +16,7 @@ from open_rl.config.file import load_config
 from open_rl.errors import ConfigError, StorageError
 from open_rl.run.sizing.memory import TrainerSizing
 from open_rl.storage.saved_rollouts import step_file
-from open_rl.system.atomic import write_whole
+from open_rl.system.atomic import write_atomically
 from open_rl.training.callbacks.step_metrics import StepMetricsCallback
 from open_rl.training.loader import StepLoader
 
@@ -109,7 +109,7 @@ def test_a_checkpoint_over_the_quota_takes_the_room_of_the_oldest_rollouts(
 
     monkeypatch.setattr(filesystem, "_write_items", within_quota)
     for file in files:
-        write_whole(file, bytes(4_000_000))
+        write_atomically(file, bytes(4_000_000))
     kept = fit(6, every=2, keep=1, background=background, rollouts=tmp_path / "rollouts")
     assert kept == ["rollouts", "step6"] and [file.exists() for file in files] == [
         False,

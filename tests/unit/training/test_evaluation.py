@@ -15,7 +15,7 @@ import reference
 import tiny
 from open_rl.errors import RolloutError, Stopped
 from open_rl.rollout import client
-from open_rl.rollout.stream import Cursor
+from open_rl.rollout.stream import StreamState
 from open_rl.training.callbacks.evaluation import PeriodicEvaluation
 from open_rl.training.callbacks.step_metrics import StepMetricsCallback
 
@@ -69,7 +69,7 @@ def test_training_goes_on_during_an_evaluation(tiny_model, tmp_path, caplog):
     )
     with rollouts:
         with pytest.raises(RolloutError, match="publish them after every step"):
-            rollouts.next_step(Cursor(), 1)
+            rollouts.next_step(StreamState(), 1)
         callbacks = {
             "weights": open_rl.WeightSyncCallback(rollouts),
             "script": script,

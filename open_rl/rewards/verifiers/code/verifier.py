@@ -18,7 +18,7 @@ from open_rl.rewards.verifiers.code import calls, harness, link, values
 from open_rl.rewards.verifiers.code.blocks import script_in, solution_in
 from open_rl.rewards.verifiers.code.imports import MISSING_IMPORTS, missing_imports
 from open_rl.rewards.verifiers.code.rows import Asserts, Pairs, find_tests
-from open_rl.sandbox import Limits, find_packages, require_sandbox, run, started
+from open_rl.sandbox import SandboxLimits, find_packages, require_sandbox, run, started
 from open_rl.types import Score
 
 _MOST_SECONDS = 60
@@ -31,7 +31,7 @@ _WHOLE = re.compile(r"0|-?[1-9]\d{0,999}")
 
 class Code(Verifier):
     # The sandbox keeps its own limits, so this one is met only when the sandbox itself hangs.
-    default_timeout: ClassVar[float] = Limits(_MOST_SECONDS).wall + 150
+    default_timeout: ClassVar[float] = SandboxLimits(_MOST_SECONDS).wall + 150
 
     # CPU time for all the tests of a row together.
     seconds: Annotated[float, Field(gt=0, le=_MOST_SECONDS)] = 10.0
@@ -52,7 +52,7 @@ class Code(Verifier):
 
     def judge(self, reply: Reply, row: Row) -> Score:
         tests = find_tests(row, reply.prompt)
-        limits = Limits(self.seconds, self.memory_mb)
+        limits = SandboxLimits(self.seconds, self.memory_mb)
         if isinstance(tests, Pairs):
             pieces = [script_in(reply.answer, reply.cut_off)]
             share = self._run_pairs(pieces[0], tests, limits)
@@ -68,7 +68,7 @@ class Code(Verifier):
         return Score(reward=share if self.partial_credit else float(share == 1), extra=extra)
 
     def _run_each_reading(
-        self, pieces: list[str], asserts: Asserts, limits: Limits
+        self, pieces: list[str], asserts: Asserts, limits: SandboxLimits
     ) -> float | None:
         """One reading holds for all the tests, and the second starts with a fresh solution.
 
@@ -82,7 +82,9 @@ class Code(Verifier):
         other = self._run_asserts(pieces, replace(asserts, setup=asserts.other_setup), left)
         return max(share, other or 0.0)
 
-    def _run_asserts(self, pieces: list[str], asserts: Asserts, limits: Limits) -> float | None:
+    def _run_asserts(
+        self, pieces: list[str], asserts: Asserts, limits: SandboxLimits
+    ) -> float | None:
         """The share of tests passed, or None when time ran out."""
         job = json.dumps({**asdict(asserts), "partial_credit": self.partial_credit})
         source = json.dumps([pieces, asserts.for_judge])
@@ -106,7 +108,7 @@ class Code(Verifier):
             raise RewardError(f"the tests of this row cannot run: {cause}")
         return float(verdict.stdout)
 
-    def _run_pairs(self, script: str, pairs: Pairs, limits: Limits) -> float | None:
+    def _run_pairs(self, script: str, pairs: Pairs, limits: SandboxLimits) -> float | None:
         deadline = time.monotonic() + limits.wall
         packages = find_packages(self.packages).preloaded_for(script)
         passed = 0
