@@ -17,7 +17,7 @@ def step_of(load: Workload, tokens: int) -> list[Episode]:
     rng, episodes = np.random.default_rng(0), []
     while tokens > 0:
         episodes += (more := load.episodes(rng, VOCABULARY))
-        tokens -= sum(len(episode.token_ids) for episode in more)
+        tokens -= sum(len(episode.sequences[0].token_ids) for episode in more)
     return episodes
 
 
@@ -31,7 +31,7 @@ def seconds_to_pack(episodes: list[Episode], ranks: int) -> float:
         repeat=3,
         number=1,
     )
-    return min(times) / sum(len(episode.token_ids) for episode in episodes)
+    return min(times) / sum(len(episode.sequences[0].token_ids) for episode in episodes)
 
 
 def useful_share(load: Workload) -> float:
@@ -39,7 +39,7 @@ def useful_share(load: Workload) -> float:
     rng = np.random.default_rng(0)
     steps = [load.episodes(rng, VOCABULARY) for _ in range(50)]
     needed = len(steps) * load.prompts_per_step * load.prompt_tokens
-    needed += sum(len(episode.reply_ids) for step in steps for episode in step)
+    needed += sum(len(episode.sequences[0].reply_ids) for step in steps for episode in step)
     packs = (pack for step in steps for pack in pack_sequences(step, PACK_LENGTH, pad=True))
     return needed / sum(len(pack.input_ids) for pack in packs)
 

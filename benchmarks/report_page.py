@@ -47,12 +47,13 @@ def random_group(rng: np.random.Generator, mean_reply: int) -> Group:
 
     task = Task("train.jsonl, row 1", "", {}, words(PROMPT_TOKENS), dataset=f"set{rng.integers(4)}")
     episodes = [
-        Episode(task.prompt_ids, words(n), -rng.gamma(0.3, 2, n), status="trained", advantage=0.0)
+        Episode(task.prompt_ids, words(n), -rng.gamma(0.3, 2, n))
         for n in rng.gamma(3, mean_reply / 3, SAMPLES).astype(int) + 1
     ]
     for episode in episodes:
         episode.score = Score(reward := float(rng.integers(2)), {"math": reward})
-        episode.completion, episode.advantage = "word" * episode.length, rng.normal()
+        episode.status = "trained"
+        episode.text.completion, episode.advantage = "word" * episode.length, rng.normal()
     return Group(task, episodes)
 
 

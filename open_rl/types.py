@@ -1,18 +1,25 @@
-"""The plain data that flows from a dataset row to a gradient."""
+"""The plain data that flows from a dataset row to a gradient.
+
+Task -> Turn, Turn, ... -> Episode -> Group of episodes -> packs
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Message = dict[str, Any]
-# Plain text, or chat messages.
+# A prompt is plain text, or a list of chat messages.
 Prompt = str | list[Message]
+# Signals are named arrays of shape [tokens, ...] that travel with tokens from the sampler into the
+# packs. "logprobs", the sampler's float32 logprob of each token, is always one of them.
+Signals = dict[str, np.ndarray]
 
 
 @dataclass(slots=True)
 class Conversation:
-    """All that a chat template reads: messages, tool schemas and its own options."""
+    """Everything that a chat template reads: messages, tool schemas and the template's options."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
@@ -24,7 +31,7 @@ class Conversation:
 
 @dataclass(slots=True)
 class Task:
-    """One problem. `origin` names its file and row; `columns` go to the rewards and the env."""
+    """One problem. `origin` names its file and row, and `columns` go to the rewards and the env."""
 
     origin: str
     prompt: Prompt
@@ -32,85 +39,68 @@ class Task:
     prompt_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     # The prompt ends in <think>, as R1's template makes it, so a reply starts inside that block.
     opens_reasoning: bool = False
-    # Names it in the metrics.
+    # The metrics report the task under this dataset name.
     dataset: str = ""
-    # In supervised training, the episode to imitate.
+    # In supervised training, this is the episode to imitate.
     demonstration: "Episode | None" = None
 
 
 @dataclass(slots=True)
 class Score:
-    """The verdict on one reply. A reward of None abstains."""
+    """The verdict on one episode. A reward of None abstains, so the episode is not trained."""
 
     reward: float | None = None
+    # The unweighted value of each reward, by its name.
     parts: dict[str, float | None] = field(default_factory=dict)
     timed_out: bool = False
     error: str | None = None
-    # A built-in verifier read the answer, in time, and gave it 0.
+    # A built-in verifier read the answer within its time limit, and gave it 0.
     wrong: bool = False
     extra: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
     def failed(self) -> bool:
-        """Code that runs out of time has a reward of 0, and is no failure of its verifier."""
+        """Whether a fault, rather than a reward's own choice, left the episode with no reward."""
         return self.reward is None and bool(self.timed_out or self.error)
 
 
 @dataclass(slots=True)
-class Episode:
-    """One play of a task. `logprobs` and `tool_mask` have one entry per reply token.
+class Turn:
+    """One reply from a sampler. `reply_ids` has shape [tokens], and includes any stop token."""
 
-    `tool_mask` is 1 for the model's own tokens and 0 for those that something else put there.
-    `policy_versions` are the oldest and newest weights that sampled it.
+    reply_ids: np.ndarray
+    signals: Signals
+    # The oldest and the newest version of the weights that sampled these tokens.
+    policy_versions: tuple[int, int] = (0, 0)
+    # The turn ended at a limit on tokens, and not at a stop token.
+    truncated: bool = False
+    # What the environment or the tools gave for this turn.
+    reward: float = 0.0
+
+    @classmethod
+    def of(cls, ids: ArrayLike, logprobs: ArrayLike, versions: tuple[int, int] = (0, 0)) -> "Turn":
+        """Return a turn whose only signal is its logprobs."""
+        signals = {"logprobs": np.asarray(logprobs, np.float32)}
+        return cls(np.asarray(ids, np.int32), signals, versions)
+
+
+@dataclass(slots=True)
+class TokenSequence:
+    """One unbroken run of tokens to train on: a prompt, then turns and what came between them.
+
+    `reply_ids`, each signal and `tool_mask` have one entry for each token after the prompt.
+    `tool_mask` is true on the model's own tokens. It is None if the model wrote them all.
     """
 
     prompt_ids: np.ndarray
     reply_ids: np.ndarray
-    logprobs: np.ndarray
+    signals: Signals
     tool_mask: np.ndarray | None = None
-    truncated: bool = False
-    policy_versions: tuple[int, int] = (0, 0)
-    # The text of the last turn, less its tool calls.
-    completion: str = ""
-    # Whether that turn ended at a limit on tokens. An episode can also be truncated between turns.
-    cut_off: bool = False
-    score: Score = field(default_factory=Score)
-    # Where a turn's context does not extend the tokens so far, a further sequence begins.
-    forks: list["Episode"] = field(default_factory=list)
-    # The task's prompt with what an environment has added to it, if anything.
-    prompt: list[Message] | None = None
-    # A hash of how an environment began it. Only episodes with the same one are compared.
-    opening: int | None = None
-    # With tools or an environment, all that follows the prompt.
-    messages: list[Message] = field(default_factory=list)
-    turns: int = 1
-    # The limit that truncated it: tokens, turns or time.
-    limit: str | None = None
-    # Whether the last turn began inside a reasoning block, if it differs from the task's first.
-    opens_reasoning: bool | None = None
-    # Once its group is scored for training: `trained`, or why not.
-    status: str | None = None
-    advantage: float | None = None
-
-    def __post_init__(self) -> None:
-        self.prompt_ids = np.asarray(self.prompt_ids, dtype=np.int32)
-        self.reply_ids = np.asarray(self.reply_ids, dtype=np.int32)
-        self.logprobs = np.asarray(self.logprobs, dtype=np.float32)
-        if len(self.reply_ids) and not len(self.prompt_ids):
-            raise ValueError("an episode needs a prompt to predict its first token from")
-        for name in ("logprobs", "tool_mask"):
-            values = getattr(self, name)
-            if values is not None and np.shape(values) != self.reply_ids.shape:
-                raise ValueError(f"{len(values)} {name} for {len(self.reply_ids)} reply tokens")
 
     @property
-    def sequences(self) -> list["Episode"]:
-        return [self, *self.forks]
-
-    @property
-    def interactive(self) -> bool:
-        return bool(self.messages) or self.turns != 1
+    def logprobs(self) -> np.ndarray:
+        return self.signals["logprobs"]
 
     @property
     def token_ids(self) -> np.ndarray:
@@ -118,10 +108,107 @@ class Episode:
 
     @property
     def trained(self) -> np.ndarray:
-        """Which of `reply_ids` are targets."""
-        if self.tool_mask is None:
-            return np.ones(len(self.reply_ids), bool)
-        return np.asarray(self.tool_mask, bool)
+        """A boolean array of shape [reply tokens] that says which of them the loss covers."""
+        return np.ones(len(self.reply_ids), bool) if self.tool_mask is None else self.tool_mask
+
+    def extend(self, observation_ids: np.ndarray, turn: Turn) -> None:
+        """Append tokens that the model did not write, and then the turn that followed them."""
+        count = len(observation_ids)
+        trained = [self.trained, np.zeros(count, bool), np.ones(len(turn.reply_ids), bool)]
+        self.tool_mask = np.concatenate(trained)
+        self.reply_ids = np.concatenate([self.reply_ids, observation_ids, turn.reply_ids])
+        self.signals = {
+            name: np.concatenate(
+                [self.signals[name], np.zeros_like(new, shape=(count, *new.shape[1:])), new]
+            )
+            for name, new in turn.signals.items()
+        }
+
+
+@dataclass(slots=True)
+class EpisodeText:
+    """What rewards and people read of an episode. Training never encodes any of it again."""
+
+    # The text of the last turn, without its tool calls.
+    completion: str = ""
+    # With tools or an environment, these are all the messages that follow the prompt.
+    messages: list[Message] = field(default_factory=list)
+    # If an environment added to the task's prompt, this is the prompt that the model saw.
+    prompt: list[Message] | None = None
+    # A hash of how the environment began the episode. Only episodes that agree on it are compared.
+    opening: int | None = None
+    # Whether the last turn began inside a reasoning block. None leaves that to the task.
+    opens_reasoning: bool | None = None
+
+
+class Episode:
+    """One attempt at a task: a list of turns, and the score that they earned.
+
+    `sequences` lays the turns out as tokens. There is one sequence unless a turn's context did not
+    extend the tokens so far, as when a template drops old reasoning. Each later one is a *fork*.
+
+    :param prompt_ids: The prompt, of shape [prompt tokens].
+    :param reply_ids: Tokens that already follow the prompt, of shape [tokens]. They are one turn.
+    :param logprobs: The sampler's logprob of each of `reply_ids`.
+    :param tool_mask: 1 for each of `reply_ids` that the model wrote, and 0 for the others.
+    """
+
+    def __init__(
+        self,
+        prompt_ids: ArrayLike,
+        reply_ids: ArrayLike = (),
+        logprobs: ArrayLike = (),
+        tool_mask: ArrayLike | None = None,
+    ) -> None:
+        prompt, turn = np.asarray(prompt_ids, np.int32), Turn.of(reply_ids, logprobs)
+        mask = None if tool_mask is None else np.asarray(tool_mask, bool)
+        if len(turn.reply_ids) and not len(prompt):
+            raise ValueError("an episode needs a prompt to predict its first token from")
+        for name, values in (turn.signals | {"tool_mask": mask}).items():
+            if values is not None and values.shape != turn.reply_ids.shape:
+                raise ValueError(f"{len(values)} {name} for {len(turn.reply_ids)} reply tokens")
+        self.turns = [turn] if len(turn.reply_ids) else []
+        self.sequences = [TokenSequence(prompt, turn.reply_ids, turn.signals, mask)]
+        self.text, self.score = EpisodeText(), Score()
+        # The limit that ended the episode early, if any: "tokens", "turns" or "time".
+        self.limit: str | None = None
+        # The objective sets these two. The status is "trained", or the reason why it is not.
+        self.status: str | None = None
+        self.advantage: float | None = None
+
+    def add_turn(self, context_ids: np.ndarray, turn: Turn) -> None:
+        """Record a turn with exactly the context in which it was sampled."""
+        so_far = self.sequences[-1].token_ids
+        if not self.turns:
+            self.sequences = [TokenSequence(context_ids, turn.reply_ids, turn.signals)]
+        elif common_prefix(so_far, context_ids) == len(so_far):
+            self.sequences[-1].extend(context_ids[len(so_far) :], turn)
+        else:
+            self.sequences.append(TokenSequence(context_ids, turn.reply_ids, turn.signals))
+        self.turns.append(turn)
+
+    @property
+    def prompt_ids(self) -> np.ndarray:
+        return self.sequences[0].prompt_ids
+
+    @property
+    def completion(self) -> str:
+        return self.text.completion
+
+    @property
+    def truncated(self) -> bool:
+        return self.limit is not None
+
+    @property
+    def interactive(self) -> bool:
+        return bool(self.text.messages) or len(self.turns) != 1
+
+    @property
+    def policy_versions(self) -> tuple[int, int]:
+        """The oldest and the newest version of the weights that sampled any turn."""
+        if not self.turns:
+            return 0, 0
+        return self.turns[0].policy_versions[0], self.turns[-1].policy_versions[1]
 
     @property
     def trained_tokens(self) -> int:
@@ -129,27 +216,10 @@ class Episode:
 
     @property
     def length(self) -> int:
-        """The tokens after the prompt, whoever wrote them, as `rollout.max_tokens` counts."""
+        """The number of tokens after the prompt, whoever wrote them. `max_tokens` limits it."""
         last = self.sequences[-1]
         written = len(last.prompt_ids) + len(last.reply_ids) - len(self.prompt_ids)
         return max(written, self.trained_tokens)
-
-    def add_turn(self, turn: "Episode") -> None:
-        """Records a turn with exactly the context that it was sampled in."""
-        last = self.sequences[-1]
-        so_far = last.token_ids
-        if common_prefix(so_far, turn.prompt_ids) == len(so_far):
-            between = turn.prompt_ids[len(so_far) :]
-            masked = np.zeros(len(between), bool)
-            last.tool_mask = np.concatenate([last.trained, masked, turn.trained])
-            last.logprobs = np.concatenate([last.logprobs, masked, turn.logprobs])
-            last.reply_ids = np.concatenate([last.reply_ids, between, turn.reply_ids])
-        else:
-            self.forks.append(Episode(turn.prompt_ids, turn.reply_ids, turn.logprobs))
-        oldest = (self if self.turns else turn).policy_versions[0]
-        self.policy_versions = (oldest, turn.policy_versions[1])
-        self.cut_off = turn.truncated
-        self.turns += 1
 
 
 @dataclass(slots=True)
@@ -164,7 +234,7 @@ class Group:
         return [episode.score.reward for episode in self.episodes]
 
     def passes(self, goal: float) -> int:
-        """How many episodes reach it. The margin lets weights of 0.7, 0.2 and 0.1 add up to 1."""
+        """Count the rewards that reach `goal`. A margin lets 0.7 + 0.2 + 0.1 count as 1."""
         return sum(reward is not None and reward >= goal - 1e-9 for reward in self.rewards)
 
     @property
@@ -173,6 +243,7 @@ class Group:
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    """Return the number of tokens with which both arrays begin."""
     length = min(len(a), len(b))
     first = (a[:length] != b[:length]).tobytes().find(1)
     return length if first < 0 else first

@@ -39,5 +39,5 @@ def demonstration(chat: Chat, sequences: list[Layout]) -> Episode:
         reply = np.concatenate(pieces)
         trained = np.repeat(np.arange(len(pieces)) % 2 == 0, [len(piece) for piece in pieces])
         episodes.append(Episode(prompt, reply, np.zeros(len(reply)), trained))
-    episodes[0].forks = episodes[1:]
+    episodes[0].sequences += [fork.sequences[0] for fork in episodes[1:]]
     return episodes[0]

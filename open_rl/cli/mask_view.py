@@ -14,7 +14,7 @@ from open_rl.data.screening import SourceRows
 from open_rl.data.tasks import TaskReader
 from open_rl.errors import refuse_bad_rows
 from open_rl.system.terminal import console, printable
-from open_rl.types import Episode
+from open_rl.types import Episode, TokenSequence
 
 
 def show_masks(source: DataSource, chat: Chat, *, as_json: bool) -> None:
@@ -30,11 +30,11 @@ def show_masks(source: DataSource, chat: Chat, *, as_json: bool) -> None:
             _show(chat, task.origin, task.demonstration)
 
 
-def _loss_mask(sequence: Episode) -> np.ndarray:
+def _loss_mask(sequence: TokenSequence) -> np.ndarray:
     return np.pad(sequence.trained, (len(sequence.prompt_ids), 0)).astype(int)
 
 
-def _runs(chat: Chat, sequence: Episode) -> Iterator[tuple[str, bool]]:
+def _runs(chat: Chat, sequence: TokenSequence) -> Iterator[tuple[str, bool]]:
     ids, mask = sequence.token_ids.tolist(), _loss_mask(sequence)
     for start, stop in pairwise([0, *np.flatnonzero(np.diff(mask)) + 1, len(ids)]):
         yield chat.codec.spell(ids[start:stop]), bool(mask[start])
@@ -55,7 +55,7 @@ def _record(chat: Chat, episode: Episode) -> dict[str, Any]:
 def _show(chat: Chat, origin: str, episode: Episode) -> None:
     coloured = console.color_system is not None and not console.no_color
     for number, sequence in enumerate(episode.sequences, 1):
-        fork = f", sequence {number} of {len(episode.sequences)}" if episode.forks else ""
+        fork = f", sequence {number} of {len(episode.sequences)}" if episode.sequences[1:] else ""
         counts = f"{sequence.trained.sum():,} of {len(sequence.token_ids):,} tokens trained"
         shown = Text.assemble((printable(f"{origin}{fork}: {counts}\n"), "bold"))
         for text, trained in _runs(chat, sequence):

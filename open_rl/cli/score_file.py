@@ -22,7 +22,7 @@ from open_rl.rewards.routing import idle, resolve_rewards, unjudgeable
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.verifiers.code.imports import MISSING_IMPORTS, MOST_SHOWN
 from open_rl.system.terminal import printable
-from open_rl.types import Episode, Prompt, Score, Task
+from open_rl.types import Episode, Prompt, Score, Task, Turn
 
 _IN_FLIGHT = 256
 
@@ -109,18 +109,21 @@ def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
     ids = decoded(columns.get("completion_ids")) or []
     if not (isinstance(ids, list) and all(isinstance(i, int) and 0 <= i < 2**31 for i in ids)):
         raise DataError("completion_ids must be a list of token ids")
-    episode = Episode(np.zeros(1), np.array(ids), np.zeros(len(ids)))
+    episode, turn = Episode([0]), Turn.of(ids, np.zeros(len(ids)))
+    episode.add_turn(episode.prompt_ids, turn)
     truncated = str(columns.get("truncated") or False).strip().lower()
     if truncated not in ("true", "false", "1", "0"):
         raise DataError(f"`truncated` must be true or false, not {truncated[:40]!r}")
     # A saved rollout that met a limit on turns or time did finish its last turn.
-    episode.cut_off = truncated in ("true", "1") and columns.get("limit") not in ("turns", "time")
+    turn.truncated = truncated in ("true", "1") and columns.get("limit") not in ("turns", "time")
     if isinstance(completion, str):
-        episode.completion = completion
+        episode.text.completion = completion
     elif turns := [message for message in completion if message["role"] == "assistant"]:
         reasoning = turns[-1].get("reasoning_content")
-        episode.completion = (OPEN + reasoning + CLOSE if reasoning else "") + turns[-1]["content"]
-        episode.messages = completion
+        episode.text.completion = (OPEN + reasoning + CLOSE if reasoning else "") + turns[-1][
+            "content"
+        ]
+        episode.text.messages = completion
         prompt = prompt or []
     opened = isinstance(prompt, str) and bool(unclosed_reasoning(prompt))
     return Task(origin, prompt, columns, opens_reasoning=opened), episode

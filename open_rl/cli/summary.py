@@ -24,7 +24,7 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     if len(datasets := Counter(task.dataset for task in plan.train)) > 1:
         yield f"datasets: {', '.join(f'{name} {n:,}' for name, n in datasets.most_common(20))}"
     if (gpus := config.resources.gpus_per_node) is not None:
-        yield f"resources: {place(config, gpus).describe()}"
+        yield f"resources: {place(config.resources, config.sampler, gpus).describe()}"
     if config.lora:
         share = trained_count(plan) / parameter_count(plan.model)
         yield f"lora: {trained_count(plan):,} trained parameters, {share:.2%} of the model"
@@ -33,7 +33,8 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     first = plan.train[0]
     if len(first.prompt_ids):
         yield f"first prompt: {spell(first.prompt_ids.tolist())!r:.2000}"
-    if shown := first.demonstration:
+    if first.demonstration:
+        shown = first.demonstration.sequences[0]
         yield f"trained after it: {spell(shown.reply_ids[shown.trained].tolist())!r:.2000}"
         return
     if answers := reference_answers(first.columns):

@@ -23,7 +23,7 @@ def require_usable_gpus(config: Config) -> None:
     if count := visible if wanted is None else min(wanted, visible):
         require_driver()
         require_cards(count)
-        uses_vllm = not config.supervised and config.actor.backend != "embedded"
+        uses_vllm = config.sampler and config.sampler.backend != "embedded"
         if uses_vllm or config.trainer.compile is not False:
             require_compiler()
 

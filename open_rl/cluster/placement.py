@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from open_rl.config import Config, ResourcesConfig
+from open_rl.config import ActorConfig, ResourcesConfig
 from open_rl.errors import ConfigError
 
 
@@ -32,12 +32,16 @@ class Placement:
         return ", ".join(parts)
 
 
-def place(config: Config, gpus_per_node: int, ranks: int | None = None) -> Placement:
-    """By default, half of the devices train. Given `ranks`, that many do."""
-    wanted = config.resources
-    backend = _backend(config, gpus_per_node)
+def place(
+    wanted: ResourcesConfig, actor: ActorConfig | None, gpus_per_node: int, ranks: int | None = None
+) -> Placement:
+    """By default, half of the devices train. Given `ranks`, that many do.
+
+    `actor` is None if the run samples nothing.
+    """
+    backend = _backend(wanted, actor, gpus_per_node) if actor else "none"
     given, ranks = ranks, wanted.ranks if ranks is None else ranks
-    if backend != "vllm" or config.actor.urls:
+    if backend != "vllm" or (actor and actor.urls):
         placement = _without_actors(wanted, gpus_per_node, ranks, backend)
     elif gpus_per_node:
         placement = _on_gpus(wanted, gpus_per_node, ranks)
@@ -56,18 +60,16 @@ def require_whole_copies(shards: int, ranks: int) -> None:
         raise ConfigError(f"resources.shard_degree: {shards} does not divide the {ranks} ranks")
 
 
-def _backend(config: Config, gpus: int) -> str:
-    wanted, urls = config.resources, config.actor.urls
-    if config.supervised:
-        return "none"
+def _backend(wanted: ResourcesConfig, actor: ActorConfig, gpus: int) -> str:
+    urls = actor.urls
     if urls and (wanted.actors or wanted.tensor_parallel > 1):
         raise ConfigError(
             "actor.urls: with your own servers, leave out resources.actors and tensor_parallel"
         )
     needs_vllm = bool(urls) or (wanted.actors or 1) > 1 or wanted.tensor_parallel > 1
-    if needs_vllm and config.actor.backend == "embedded":
+    if needs_vllm and actor.backend == "embedded":
         raise ConfigError("actor.backend: there is only one embedded sampler, on one device")
-    return config.actor.backend or ("vllm" if gpus or needs_vllm else "embedded")
+    return actor.backend or ("vllm" if gpus or needs_vllm else "embedded")
 
 
 def _without_actors(

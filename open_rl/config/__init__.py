@@ -387,6 +387,16 @@ class Config(Section):
         return self.objective.name == "sft"
 
     @property
+    def sampler(self) -> ActorConfig | None:
+        """The `actor` section, or None in supervised training, which samples nothing."""
+        return None if self.supervised else self.actor
+
+    @property
+    def drops_equal_rewards(self) -> bool:
+        """A teacher has something to say about any reply, so with one no group is dropped."""
+        return self.rollout.drop_equal_rewards and not self.teacher
+
+    @property
     def interactive(self) -> bool:
         return bool(self.tools or self.env.name)
 

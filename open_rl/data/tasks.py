@@ -115,7 +115,7 @@ class TaskReader:
             ids = np.insert(ids, 0, self._bos)
         task.prompt_ids = ids
         if task.demonstration:
-            task.demonstration.prompt_ids = ids
+            task.demonstration.sequences[0].prompt_ids = ids
 
 
 def _require_short(prompt: Any, columns: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from open_rl.run.plan import make_plan
 from open_rl.run.sizing.fit import size_run
 from open_rl.samplers.transfer.base import WeightBucket
 from open_rl.storage.saved_rollouts import load_groups, saved_steps
-from open_rl.types import Episode
+from open_rl.types import TokenSequence
 
 # Both sides compute in float32, whose rounding gives gaps near 1e-5.
 _LIMIT = 1e-3
@@ -47,12 +47,14 @@ def check_weights(folder: Path, gpus: int) -> str:
             rollouts.publish(buckets, version)
             rollouts.evaluate()
             groups = load_groups(saved_steps(folder / "saved/eval/test")[version]).values()
-            gaps[name] = np.max([_gap(model, e) for group in groups for e in group.episodes])
+            gaps[name] = np.max(
+                [_gap(model, e.sequences[0]) for group in groups for e in group.episodes]
+            )
     return require_within(gaps, _LIMIT, "vLLM's worst logprob gap to transformers")
 
 
-def _gap(model: Any, episode: Episode) -> float:
-    ids, start = torch.from_numpy(episode.token_ids).long(), len(episode.prompt_ids)
+def _gap(model: Any, sequence: TokenSequence) -> float:
+    ids, start = torch.from_numpy(sequence.token_ids).long(), len(sequence.prompt_ids)
     logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
     chosen = logprobs.gather(1, ids[start:, None])[:, 0]
-    return float(np.abs(chosen.numpy() - episode.logprobs).max())
+    return float(np.abs(chosen.numpy() - sequence.logprobs).max())

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from open_rl.config import Config
 from open_rl.config.objective import ObjectiveConfig
 from open_rl.errors import AdvantageError
 from open_rl.objective.function import ObjectiveFunction
@@ -49,15 +48,11 @@ _BUILTINS: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def select(group: Group, config: Config) -> bool:
+def select(group: Group, objective: ObjectiveConfig, drop_equal_rewards: bool) -> bool:
     """Gives each episode its status, and says whether any is trained."""
-    objective = config.objective
     if objective.uses_rewards:
         _keep_one_problem(group)
-    # A teacher has something to say about any reply.
-    idle = config.rollout.drop_equal_rewards and not (
-        config.teacher or rewards_differ(group.rewards)
-    )
+    idle = drop_equal_rewards and not rewards_differ(group.rewards)
     for episode in group.episodes:
         broken = episode.score.failed or not episode.trained_tokens
         if episode.score.reward is None and (objective.uses_rewards or broken):
@@ -73,9 +68,9 @@ def select(group: Group, config: Config) -> bool:
 def _keep_one_problem(group: Group) -> None:
     """Make each episode abstain that an env began otherwise than most of its group."""
     judged = [episode for episode in group.episodes if episode.score.reward is not None]
-    openings = Counter(episode.opening for episode in judged)
+    openings = Counter(episode.text.opening for episode in judged)
     for episode in judged:
-        if episode.opening != openings.most_common(1)[0][0]:
+        if episode.text.opening != openings.most_common(1)[0][0]:
             episode.score.reward = None
             episode.score.error = (
                 f"env: episodes of {group.task.origin} began from different problems. Draw the "

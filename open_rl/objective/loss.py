@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from open_rl.config import Config
+from open_rl.config.objective import ObjectiveConfig
 from open_rl.errors import ConfigError
 from open_rl.objective.function import ObjectiveFunction
 from open_rl.objective.surrogates import SURROGATES
@@ -53,15 +53,14 @@ class Tokens:
 
 
 class Loss:
-    def __init__(self, config: Config) -> None:
-        self._config, self._objective = config, config.objective
+    def __init__(
+        self, objective: ObjectiveConfig, max_tokens: int, teacher_coef: float = 0.0
+    ) -> None:
+        self._objective, self._max_tokens, self._teacher_coef = objective, max_tokens, teacher_coef
         inputs = ("ratio", "sequence_ratio", "advantages", *_GIVEN)
-        self.surrogate = ObjectiveFunction(
-            config.objective, "surrogate", SURROGATES, inputs, ConfigError
-        )
+        self.surrogate = ObjectiveFunction(objective, "surrogate", SURROGATES, inputs, ConfigError)
         self.by_sequence = (
-            "sequence_ratio" in self.surrogate.takes
-            or config.objective.correction_level == "sequence"
+            "sequence_ratio" in self.surrogate.takes or objective.correction_level == "sequence"
         )
 
     def episode_weights(self, token_counts: np.ndarray) -> np.ndarray:
@@ -70,7 +69,7 @@ class Loss:
         divisors = {
             "token": token_counts.sum(),
             "sample": token_counts * trained.sum(),
-            "constant": self._config.rollout.max_tokens * trained.sum(),
+            "constant": self._max_tokens * trained.sum(),
         }
         return trained / np.maximum(divisors[self._objective.normaliser], 1)
 
@@ -78,9 +77,9 @@ class Loss:
         """The loss of each token under `total`, and the rest under their metric names."""
         objective, logprobs = self._objective, tokens.logprobs
         terms, advantages = {"entropy": tokens.entropy}, tokens.advantages
-        if tokens.teacher_logprobs is not None and self._config.teacher:
+        if tokens.teacher_logprobs is not None:
             terms["teacher_kl"] = logprobs.detach() - tokens.teacher_logprobs
-            advantages = advantages - self._config.teacher.coef * terms["teacher_kl"]
+            advantages = advantages - self._teacher_coef * terms["teacher_kl"]
 
         # Equal to 1, with the gradient of a ratio. So a ratio's size can be limited apart from it.
         one = (logprobs - logprobs.detach()).exp()
@@ -91,7 +90,7 @@ class Loss:
         loss, logged = self._call_surrogate(inputs | {n: getattr(tokens, n) for n in _GIVEN})
         terms |= logged
 
-        if self._config.supervised:
+        if objective.name == "sft":
             ratio = one
         else:
             factor, limited = self._correction(tokens)

@@ -29,7 +29,6 @@ class RankBatch(TypedDict):
 
     packs: list[PackedBatch]
     minibatches: list[Minibatch]
-    advantages: np.ndarray
     token_counts: np.ndarray
 
 
@@ -70,14 +69,12 @@ def deal_packs(
         packs += sorted(part, key=cost_of, reverse=True) + [filler] * (-len(part) % ranks)
         split = bool(places > np.count_nonzero(counts))
         minibatches.append(Minibatch(range(start, len(packs) // ranks), counts, split))
+    by_id = np.array([0.0, *advantages])
+    for pack in packs:
+        pack.signals["advantages"] = by_id[pack.response_masks]
     totals = np.sum([minibatch.token_counts for minibatch in minibatches], axis=0)
     return [
-        RankBatch(
-            packs=packs[rank::ranks],
-            minibatches=minibatches,
-            advantages=np.array(advantages),
-            token_counts=totals,
-        )
+        RankBatch(packs=packs[rank::ranks], minibatches=minibatches, token_counts=totals)
         for rank in range(ranks)
     ]
 

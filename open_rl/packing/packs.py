@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from open_rl.types import Episode, common_prefix
+from open_rl.types import Episode, Signals, TokenSequence, common_prefix
 
 # The side of FlexAttention's tiles, and the number of queries in one SDPA call.
 TILE = 128
@@ -30,8 +30,8 @@ class PackedBatch:
     response_masks: np.ndarray
     # A token's depth in its tree.
     position_ids: np.ndarray
-    # The sampler's logprob of each trained token, else 0.
-    logprobs: np.ndarray
+    # The episodes' signals on trained tokens, else 0. `rank_batches` adds "advantages".
+    signals: Signals
     # Query q sees key k exactly when k <= q < subtree_ends[k].
     subtree_ends: np.ndarray
     # The token from which each token is predicted; -1 for a root.
@@ -56,7 +56,7 @@ class _Sequence(NamedTuple):
     first_trained: int
     owner: int
     fork: int
-    episode: Episode
+    source: TokenSequence
 
 
 @dataclass(slots=True)
@@ -102,7 +102,8 @@ def pack_sequences(
     # Splitting a group repeats its prompt, and keeping it whole leaves rows short.
     whole, split = _subtree_sizes(sequences, commons), [()] * len(sequences)
     rows = min(arrange(whole), arrange(split), key=duration)
-    packs = _padding([padded(row.used, pack_length) if pad else row.used for row in rows])
+    signals = sequences[0].source.signals if sequences else {}
+    packs = _padding([padded(row.used, pack_length) if pad else row.used for row in rows], signals)
     for pack, row in zip(packs, rows, strict=True):
         _lay_out(row, pack)
     return packs
@@ -115,18 +116,19 @@ def padded(tokens: int, pack_length: int) -> int:
 
 def empty_pack(length: int) -> PackedBatch:
     """A row of padding, for a rank that has no work but must join the collectives."""
-    (pack,) = _padding([length])
+    (pack,) = _padding([length], {"logprobs": np.empty(0, np.float32)})
     return pack
 
 
-def _padding(lengths: list[int]) -> list[PackedBatch]:
+def _padding(lengths: list[int], like: Signals) -> list[PackedBatch]:
     """Tokens that see only themselves. One allocation gets huge pages, and so fewer faults."""
-    ids, logprobs = np.zeros((7, sum(lengths)), np.int64), np.zeros(sum(lengths), np.float32)
+    ids = np.zeros((7, sum(lengths)), np.int64)
+    signals = {n: np.zeros_like(v, shape=(sum(lengths), *v.shape[1:])) for n, v in like.items()}
     packs = []
     for start, stop in pairwise([0, *accumulate(lengths)]):
         tokens, documents, owners, positions, ends, parents, forks = ids[:, start:stop]
         ends[:], parents[:] = np.arange(1, stop - start + 1), -1
-        own = logprobs[start:stop]
+        own = {name: values[start:stop] for name, values in signals.items()}
         packs.append(PackedBatch(tokens, documents, owners, positions, own, ends, parents, forks))
     return packs
 
@@ -214,15 +216,17 @@ def _lay_out(row: _Row, pack: PackedBatch) -> None:
     pack.attention_masks[: row.used] = (depths == 0).cumsum().repeat(sizes)
     pack.position_ids[: row.used] = np.arange(row.used) + (depths + sizes - stops).repeat(sizes)
     for sequence, depth, stop in zip(row.sequences, row.depths, stops.tolist(), strict=True):
-        _, tokens, first_trained, owner, fork, episode = sequence
+        _, tokens, first_trained, owner, fork, source = sequence
         pack.input_ids[stop - len(tokens) + depth : stop] = tokens[depth:]
-        tail, masked = len(tokens) - first_trained, episode.tool_mask is not None
-        pack.logprobs[stop - tail : stop] = episode.logprobs[-tail:]
-        owners = owner * episode.trained[-tail:] if masked else owner
+        tail, masked = len(tokens) - first_trained, source.tool_mask is not None
+        for name, values in source.signals.items():
+            pack.signals[name][stop - tail : stop] = values[-tail:]
+        owners = owner * source.trained[-tail:] if masked else owner
         pack.response_masks[stop - tail : stop] = owners
         if fork:
             pack.fork_numbers[stop - tail : stop] = fork
-    pack.logprobs[pack.response_masks == 0] = 0
+    for values in pack.signals.values():
+        values[pack.response_masks == 0] = 0
     _link_trees(pack)
 
 

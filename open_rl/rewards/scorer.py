@@ -61,14 +61,14 @@ class Scorer:
         """The keyword arguments of a TRL reward function."""
         texts = [episode.completion for episode in episodes]
         messages = [
-            e.messages or [{"role": "assistant", "content": e.completion}] for e in episodes
+            e.text.messages or [{"role": "assistant", "content": e.completion}] for e in episodes
         ]
-        step = episodes[0].policy_versions[0]
+        step = next((episode.policy_versions[0] for episode in episodes if episode.turns), 0)
         extra = {name for episode in episodes for name in episode.score.extra}
         return {
             **{name: [task.columns.get(name)] * len(episodes) for name in self._columns},
             **{name: [episode.score.extra.get(name) for episode in episodes] for name in extra},
-            "prompts": [episode.prompt or task.prompt for episode in episodes],
+            "prompts": [episode.text.prompt or task.prompt for episode in episodes],
             "completions": texts if isinstance(task.prompt, str) else messages,
             "completion_ids": [
                 [token for sequence in episode.sequences for token in sequence.reply_ids.tolist()]
@@ -79,10 +79,15 @@ class Scorer:
 
 
 def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
-    opened = task.opens_reasoning if episode.opens_reasoning is None else episode.opens_reasoning
+    opened = (
+        task.opens_reasoning
+        if episode.text.opens_reasoning is None
+        else episode.text.opens_reasoning
+    )
     text = OPEN * opened + episode.completion
-    prompt = episode.prompt or task.prompt
-    return Reply(text, prompt, episode.length or None, max_tokens, episode.cut_off)
+    prompt = episode.text.prompt or task.prompt
+    cut_off = bool(episode.turns) and episode.turns[-1].truncated
+    return Reply(text, prompt, episode.length or None, max_tokens, cut_off)
 
 
 def _combine(played: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:

@@ -8,7 +8,7 @@ import numpy as np
 
 from open_rl.rollout.group_runner import GroupRunner
 from open_rl.samplers.base import ActorAffinity, Sampling
-from open_rl.types import Episode, Group, Task
+from open_rl.types import Episode, Group, Task, Turn
 
 # Episodes may wait for each other outside, as for the sessions of a server.
 _PATIENCE_SECONDS = 5.0
@@ -50,7 +50,7 @@ class DeterministicGroupRunner(GroupRunner):
 
     async def _sample(
         self, context: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
-    ) -> Episode:
+    ) -> Turn:
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append((seed, turn))
         self._review()

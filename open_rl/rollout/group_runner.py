@@ -11,7 +11,7 @@ from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.episode_runner import EpisodeRunner
 from open_rl.rollout.turns import EpisodeLimits
 from open_rl.samplers.base import ActorAffinity, Sampler, Sampling
-from open_rl.types import Episode, Group, Task
+from open_rl.types import Episode, Group, Task, Turn
 
 # The expected length is a mean over about so many of the latest replies.
 _RECENT_REPLIES = 160
@@ -84,7 +84,7 @@ class GroupRunner:
         finally:
             self._budget.release(len(task.prompt_ids), 0)
         lengths = [len(e.sequences[-1].token_ids) - len(task.prompt_ids) for e in episodes]
-        self._learn_lengths(np.maximum(lengths, 1), fmean(e.turns for e in episodes))
+        self._learn_lengths(np.maximum(lengths, 1), fmean(len(e.turns) for e in episodes))
         scores = await self._scorer.score(task, episodes, self._limits.tokens)
         for episode, score in zip(episodes, scores, strict=True):
             episode.score = score
@@ -93,9 +93,9 @@ class GroupRunner:
 
     async def _episode(self, task: Task, seed: int, tokens: int, home: ActorAffinity) -> Episode:
         """While it waits for a tool, it keeps its room in the cache and gives up its request."""
-        turns, version = 0, self.sampler.version
+        turns = 0
 
-        async def generate(context: np.ndarray, limit: int, stop_ids: tuple[int, ...]) -> Episode:
+        async def generate(context: np.ndarray, limit: int, stop_ids: tuple[int, ...]) -> Turn:
             nonlocal turns
             if turns:
                 self._budget.take_request()
@@ -113,13 +113,11 @@ class GroupRunner:
             episode = await self._episode_runner.run_episode(task, generate, self._limits)
         finally:
             self._budget.release(tokens, not turns)
-        if not turns:
-            episode.policy_versions = (version, version)
         return episode
 
     async def _sample(
         self, context: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
-    ) -> Episode:
+    ) -> Turn:
         turn = await self.sampler.generate(context, sampling, seed, home)
         self.progress += 1
         return turn

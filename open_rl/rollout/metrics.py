@@ -85,10 +85,10 @@ def _interaction(episodes: Sequence[Episode]) -> dict[str, float]:
         return {}
 
     def of(episode: Episode) -> dict[str, float]:
-        results = [m["content"] for m in episode.messages if m["role"] == "tool"]
+        results = [m["content"] for m in episode.text.messages if m["role"] == "tool"]
         return {
-            "turns": episode.turns,
-            "forks": len(episode.forks),
+            "turns": len(episode.turns),
+            "forks": len(episode.sequences) - 1,
             "tool_calls": len(results),
             "tool_errors": sum(result.startswith("Error:") for result in results),
             **{f"out_of_{limit}": episode.limit == limit for limit in ("tokens", "turns", "time")},

@@ -11,7 +11,7 @@ _NOT_FOUND = re.compile(rf"^ModuleNotFoundError: No module named '(\w{{1,{LONGES
 def missing_modules(episode: Episode) -> list[str]:
     """Those that the `code` reward reported, and those that ended a call of the `python` tool."""
     names = str(episode.score.extra.get(MISSING_IMPORTS) or "").split()
-    for message in episode.messages:
+    for message in episode.text.messages:
         if message["role"] == "tool" and message.get("name") == "python":
             names += _NOT_FOUND.findall(message["content"])
     return list(dict.fromkeys(names))[:MOST_NAMES]

@@ -30,7 +30,7 @@ from open_rl.run.sizing.fit import Sizing
 from open_rl.samplers.base import Health, Sampler, Sampling
 from open_rl.samplers.vllm.actor_pool import ActorPool
 from open_rl.samplers.vllm.server import Server, start_server, users_server
-from open_rl.types import Group
+from open_rl.types import Episode, Group
 
 # The parity check of a restarted actor takes this many replies, of at most this many tokens.
 _CHECKED_REPLIES, _CHECKED_TOKENS = 32, 128
@@ -121,7 +121,8 @@ class RolloutService:
         if actor is None:
             return None, []
         layout: dict[str, Any] = {"ranks": ranks, "pad": trainer.compile}
-        return actor, rank_batches(replies, [0.0] * len(replies), trainer.pack_length, **layout)
+        episodes = [Episode(prompt, turn.reply_ids, turn.signals["logprobs"]) for turn in replies]
+        return actor, rank_batches(episodes, [0.0] * len(replies), trainer.pack_length, **layout)
 
     async def next_step(self, cursor: StreamState, ranks: int) -> list[Step]:
         """The step after `cursor`. The first call starts the stream there."""
@@ -191,7 +192,9 @@ class RolloutService:
         }
         played = {name: await asyncio.gather(*jobs[name]) for name in jobs}
         episodes = (e for groups in played.values() for group in groups for e in group.episodes)
-        if (used := {v for episode in episodes for v in episode.policy_versions}) != {version}:
+        if (used := {v for e in episodes for turn in e.turns for v in turn.policy_versions}) - {
+            version
+        }:
             if self._sampler.version == version:
                 raise ActorError(f"the evaluation of step {version} met versions {sorted(used)}")
             # A new actor needed weights, and the trainer had moved on.

@@ -126,7 +126,7 @@ class RolloutStream:
         group = job.result()
         if not (retried or self._retries.accept(group)):
             self._watch(draw, asyncio.create_task(self._retries.retry(group)), retried=True)
-        elif select(group, self._run):
+        elif select(group, self._run.objective, self._run.drops_equal_rewards):
             self._kept[draw] = group
         else:
             self._dropped[draw] = group

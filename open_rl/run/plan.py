@@ -18,6 +18,7 @@ from open_rl.data.order import Order
 from open_rl.data.screening import BadRow, SkippedRows, SourceRows, skip_or_refuse
 from open_rl.data.sources import expected_rows
 from open_rl.data.tasks import TaskReader
+from open_rl.envs.settings import EnvSettings
 from open_rl.errors import ConfigError, refuse_bad_rows
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import open_teacher
@@ -93,7 +94,7 @@ class Plan:
         return Scorer(self.rewards, list(columns), self.config.steps)
 
     def episode_runner(self) -> EpisodeRunner:
-        return EpisodeRunner(self.config, self.model)
+        return episode_runner(self.config, self.model)
 
     def _limits(self, tasks: Iterable[Task], max_tokens: int) -> EpisodeLimits:
         rollout, prompt = self.config.rollout, max(map(task_length, tasks), default=0)
@@ -101,6 +102,16 @@ class Plan:
             room, _ = _prompt_limit(self.config, self.model, max_tokens)
             prompt = min(room, self.config.data.max_prompt_tokens or prompt + _OPENING_TOKENS)
         return EpisodeLimits(max_tokens, prompt, rollout.max_turns, rollout.max_turn_tokens)
+
+
+def env_settings(config: Config) -> EnvSettings | None:
+    limits = (config.rollout.max_seconds, config.rollout.max_tool_characters)
+    settings = EnvSettings(config.env, config.tools, config.sandbox.packages, *limits)
+    return settings if config.interactive else None
+
+
+def episode_runner(config: Config, model: ModelSource) -> EpisodeRunner:
+    return EpisodeRunner(model, env_settings(config))
 
 
 def task_length(task: Task) -> int:
@@ -170,10 +181,8 @@ def make_plan(
         try_objective(config, train[0], labels)
     if not config.supervised:
         limits = plan.train_limits if training else plan.eval_limits
-        episode_runner, scorer = plan.episode_runner(), plan.scorer()
-        asyncio.run(
-            try_episodes(config, model, tasks, train, rewards, episode_runner, scorer, limits)
-        )
+        runner, scorer = plan.episode_runner(), plan.scorer()
+        asyncio.run(try_episodes(config, model, tasks, train, rewards, runner, scorer, limits))
     return plan
 
 
@@ -210,7 +219,7 @@ def _check_resources(config: Config, model: ModelSource) -> None:
     """As far as they can be without the hardware."""
     wanted, heads = config.resources, model.config.num_attention_heads
     if wanted.gpus_per_node is not None:
-        place(config, wanted.gpus_per_node)
+        place(config.resources, config.sampler, wanted.gpus_per_node)
     width, kv_heads = wanted.tensor_parallel, model.config.num_key_value_heads
     if heads % width or max(width, kv_heads) % min(width, kv_heads):
         raise ConfigError(
@@ -222,8 +231,8 @@ def _check_resources(config: Config, model: ModelSource) -> None:
 
 
 async def _tool_schemas(config: Config, model: ModelSource) -> list[dict[str, Any]]:
-    async with EpisodeRunner(config, model) as episode_runner:
-        return episode_runner.tools
+    async with episode_runner(config, model) as runner:
+        return runner.tools
 
 
 def _prompt_limit(config: Config, model: ModelSource, max_tokens: int) -> tuple[int, str]:

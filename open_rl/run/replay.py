@@ -104,7 +104,7 @@ def _take_step(
 ) -> dict[str, float]:
     config = module.config
     for group in groups:
-        select(group, config)
+        select(group, config.objective, config.drops_equal_rewards)
     longest = max(len(s.token_ids) for g in groups for e in g.episodes for s in e.sequences)
     length = max(module.sizing.pack_length, longest + -longest % TILE)  # It was sized for one step.
     sizing = replace(module.sizing, pack_length=length)

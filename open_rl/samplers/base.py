@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from open_rl.types import Episode
+from open_rl.types import Turn
 
 OUT_OF_MEMORY = (
     "ran out of GPU memory. Lower actor.kv_cache_gib or actor.max_requests, or stop other programs "
@@ -59,7 +59,7 @@ class Sampler(Protocol):
 
     async def generate(
         self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
-    ) -> Episode:
+    ) -> Turn:
         """One reply, with its stop token if it has one."""
 
     async def pause(self) -> dict[str, int]:

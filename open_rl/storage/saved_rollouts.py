@@ -14,7 +14,7 @@ from open_rl.data.rows import reference_answers
 from open_rl.errors import RunDirError
 from open_rl.system.atomic import write_atomically
 from open_rl.system.excerpt import excerpt
-from open_rl.types import Episode, Group, Score, Task
+from open_rl.types import Episode, Group, Score, Task, TokenSequence, Turn
 
 _GAPS = ".gaps.npy"
 _ANSWER_CHARACTERS = (
@@ -140,23 +140,25 @@ def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
             "logged": episode.score.metrics,
             "truncated": episode.truncated,
             "policy_versions": episode.policy_versions,
-            **_tokens(episode),
+            **_tokens(episode.sequences[0]),
         }
         if not (sample and np.array_equal(episode.prompt_ids, first)):  # An env may vary it.
-            record["prompt"] = episode.prompt or group.task.prompt
+            record["prompt"] = episode.text.prompt or group.task.prompt
             record["prompt_ids"] = episode.prompt_ids.tolist()
         if not sample and (answers := reference_answers(group.task.columns)):
             record["answer"] = excerpt(" or ".join(answers), _ANSWER_CHARACTERS)
         if episode.interactive:
-            forks = [{"prompt_ids": f.prompt_ids.tolist(), **_tokens(f)} for f in episode.forks]
-            record |= {"messages": episode.messages, "limit": episode.limit, "forks": forks}
-            record["turns"] = episode.turns
+            forks = [
+                {"prompt_ids": f.prompt_ids.tolist(), **_tokens(f)} for f in episode.sequences[1:]
+            ]
+            record |= {"messages": episode.text.messages, "limit": episode.limit, "forks": forks}
+            record["turns"] = len(episode.turns)
         if episode.status:
             record |= {"status": episode.status, "advantage": episode.advantage}
         yield record
 
 
-def _tokens(sequence: Episode) -> dict[str, Any]:
+def _tokens(sequence: TokenSequence) -> dict[str, Any]:
     return {
         "reply_ids": sequence.reply_ids.tolist(),
         "logprobs": sequence.logprobs.astype(float).round(7).tolist(),
@@ -171,7 +173,7 @@ def _add_record(groups: dict[int, Group], record: dict[str, Any]) -> None:
         task.dataset = record.get("dataset", "")
         groups[record["group"]] = Group(task, [])
     group, messages = groups[record["group"]], record.get("messages", [])
-    episode = _sequence({"prompt_ids": group.task.prompt_ids, **record})
+    episode = _episode({"prompt_ids": group.task.prompt_ids, **record})
     episode.score = Score(
         record["reward"],
         record["rewards"],
@@ -181,16 +183,19 @@ def _add_record(groups: dict[int, Group], record: dict[str, Any]) -> None:
         extra=record.get("extra", {}),
         metrics=record.get("logged", {}),
     )
-    episode.completion, episode.truncated = record["completion"], record["truncated"]
-    episode.policy_versions = tuple(record["policy_versions"])
+    episode.text.completion, episode.text.messages = record["completion"], messages
     episode.status, episode.advantage = record.get("status"), record.get("advantage")
-    episode.messages, episode.limit = messages, record.get("limit")
-    episode.turns = record.get("turns", sum(m["role"] == "assistant" for m in messages) or 1)
-    episode.forks = [_sequence(fork) for fork in record.get("forks", [])]
-    episode.prompt = record.get("prompt") if group.episodes else None
+    # A single turn is saved without its `limit`, which can only be that on tokens.
+    episode.limit = record.get("limit") or ("tokens" if record["truncated"] else None)
+    # A record does not say where each turn ends, so the tokens come back in `sequences` alone.
+    turns = record.get("turns", sum(m["role"] == "assistant" for m in messages) or 1)
+    episode.turns = [Turn.of((), (), tuple(record["policy_versions"]))] * turns
+    episode.sequences += [_episode(fork).sequences[0] for fork in record.get("forks", [])]
+    episode.text.prompt = record.get("prompt") if group.episodes else None
     group.episodes.append(episode)
 
 
-def _sequence(saved: dict[str, Any]) -> Episode:
-    mask = np.array(saved["tool_mask"], bool) if "tool_mask" in saved else None
-    return Episode(saved["prompt_ids"], saved["reply_ids"], saved["logprobs"], mask)
+def _episode(saved: dict[str, Any]) -> Episode:
+    return Episode(
+        saved["prompt_ids"], saved["reply_ids"], saved["logprobs"], saved.get("tool_mask")
+    )

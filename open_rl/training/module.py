@@ -45,7 +45,15 @@ class GRPOTrainModule(TrainModule):
     ) -> None:
         """Pass the plan's `teacher`, so that every rank loads the same commit of it."""
         super().__init__()
-        self.config, self.sizing, self._loss = config, sizing, Loss(config)
+        self.config, self.sizing, self._loss = (
+            config,
+            sizing,
+            Loss(
+                config.objective,
+                config.rollout.max_tokens,
+                config.teacher.coef if config.teacher else 0.0,
+            ),
+        )
         self.device = torch.device(sizing.device)
         self.compute_dtype: torch.dtype = getattr(torch, sizing.precision)
         limit_gpu_memory(sizing.memory_limit)

@@ -150,8 +150,10 @@ class StepRunner:
         logprobs, entropy = self._policy(pack, self._config.temperature)
         targets = pack.targets
         episodes = pack.response_masks[targets] - 1
-        known = (self._batch["advantages"][episodes], minibatch.token_counts[episodes].clip(1))
-        columns = to_device(np.stack([pack.logprobs[targets], *known]), self._device)
+        known = [pack.signals[name][targets] for name in ("logprobs", "advantages")]
+        columns = to_device(
+            np.stack([*known, minibatch.token_counts[episodes].clip(1)]), self._device
+        )
         sampled, advantages, lengths = columns.to(logprobs.dtype)
         if number not in self._gaps:
             self._gaps[number] = logprobs.detach() - sampled
@@ -161,7 +163,7 @@ class StepRunner:
         return tokens, episodes
 
     def _sum(self, tokens: Tokens, episodes: np.ndarray) -> Tensor:
-        totals = tokens.logprobs.new_zeros(len(self._batch["advantages"]), 2)
+        totals = tokens.logprobs.new_zeros(len(self._batch["token_counts"]), 2)
         return totals.index_add(0, to_device(episodes, self._device), tokens.log_ratios)
 
     @torch.no_grad()

@@ -47,7 +47,7 @@ CASES = {
 
 def varied_episodes(rng, tokens, max_tokens):
     episodes = []
-    while sum(len(episode.reply_ids) for episode in episodes) < tokens:
+    while sum(len(episode.sequences[0].reply_ids) for episode in episodes) < tokens:
         prompt = rng.integers(1000, size=200)
         for length in rng.geometric(3 / max_tokens, 4).clip(max=max_tokens):
             episodes.append(Episode(prompt, rng.integers(1000, size=length), np.zeros(length)))

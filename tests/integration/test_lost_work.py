@@ -163,7 +163,7 @@ def test_a_solved_task_ends_well(tiny_model, tmp_path):
 )
 def test_only_full_rewards_count_as_solved(before, score, solved):
     def note(scores, status):
-        episodes = [Episode([1], [2], [0], score=score, status=status) for score in scores]
+        episodes = [tiny.episode([1], [2], [0], score=score, status=status) for score in scores]
         groups = {0: Group(Task("", "", {}), episodes)}
         parts = (groups, {}) if status == "trained" else ({}, groups)
         return watch.note(StepGroups(*parts, StreamState()), step_metrics([groups[0]], 1))

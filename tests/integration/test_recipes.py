@@ -145,7 +145,7 @@ def plan_of(request, monkeypatch, tmp_path):
 def play(plan, *cases):
     """Each case is a task, and then the turns of a reply to it."""
     tasks, scripts = [task for task, *_ in cases], [turns for _, *turns in cases]
-    return [episode for episode, _ in scripted.run_episode(replace(plan, train=tasks), *scripts)]
+    return [episode for episode, _ in scripted.play(replace(plan, train=tasks), *scripts)]
 
 
 def rewards(episodes):
@@ -200,7 +200,7 @@ def test_the_agent_runs_python_and_is_judged_by_its_last_turn(plan_of):
     call = f"<tool_call>\n{call}\n</tool_call>"
     episodes = play(plan, (primes, call, r"\boxed{129}"), (primes, call, r"\boxed{130}"))
     assert rewards(episodes) == [1, 0]
-    reply = plan.model.tokenizer.decode(episodes[0].reply_ids)
+    reply = plan.model.tokenizer.decode(episodes[0].sequences[0].reply_ids)
     assert "<tool_response>\n129\n</tool_response>" in reply
 
 

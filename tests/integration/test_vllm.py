@@ -86,7 +86,9 @@ async def check_updates(pool, plan, device, folder):
     assert len(prompt) > 32
 
     async def gap(context=prompt, home=None):
-        episode = await pool.generate(context, Sampling(4, (), 0.7), 0, home or ActorAffinity())
+        episode = await reference.sample(
+            pool, context, Sampling(4, (), 0.7), 0, home or ActorAffinity()
+        )
         return reference.gap(model, episode, 0.7)
 
     await reference.update(pool, model, 0, folder, device)
@@ -104,7 +106,9 @@ async def check_updates(pool, plan, device, folder):
     assert await gap(history, home) > 1e-3  # It did not compute its history again.
     assert await gap(history) < 1e-3
 
-    replies = [pool.generate(prompt, Sampling(n, ()), 0, ActorAffinity()) for n in [1, *[200] * 8]]
+    replies = [
+        reference.sample(pool, prompt, Sampling(n, ()), 0, ActorAffinity()) for n in [1, *[200] * 8]
+    ]
     jobs = [asyncio.create_task(reply) for reply in replies]
     await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
     await reference.update(pool, model, 99, folder, device)

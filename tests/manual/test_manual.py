@@ -213,7 +213,7 @@ def test_a_block_that_is_left_to_another_test_is_read_by_it(page, text, test):
     (path,) = (path for path in PAGES if path.name == page)
     assert sum(text in block.text for block in manual.blocks(path)) == 1
     file, name = test.split("::")
-    source = (ROOT / "tests" / file).read_text()
+    (source,) = (path.read_text() for path in (ROOT / "tests").rglob(file))
     assert f'"{page}"' in source and f"def {name}(" in source
 
 

@@ -132,8 +132,8 @@ def _plan_and_call_tools(path):
         wanted = schemas[name]["parameters"]
         given = {k: ARGUMENTS[wanted["properties"][k]["type"]] for k in wanted.get("required", ())}
         call = json.dumps({"name": name, "arguments": given})
-        ((episode, _),) = scripted.run_episode(plan, [f"<tool_call>{call}</tool_call>", "1"])
-        result = episode.messages[1]
+        ((episode, _),) = scripted.play(plan, [f"<tool_call>{call}</tool_call>", "1"])
+        result = episode.text.messages[1]
         assert result["role"] == "tool" and not result["content"].startswith("Error:"), result
 
 

@@ -10,7 +10,7 @@ import reference
 def columns(model, episode, temperature):
     """The logprob of each trained token of all its sequences, and the entropy there."""
     pairs = []
-    for sequence in [episode, *episode.forks]:
+    for sequence in episode.sequences:
         rows = reference.distributions(model, sequence, temperature)
         for t in reference.trained_tokens(sequence):
             pairs.append((rows[t, sequence.reply_ids[t]], -(rows[t].exp() * rows[t]).sum()))

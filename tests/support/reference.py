@@ -21,21 +21,28 @@ def load(folder):
     )
 
 
-def distributions(model, episode, temperature=1.0):
+def distributions(model, sequence, temperature=1.0):
     """The log-distribution from which each reply token was drawn."""
-    ids = torch.tensor([[*episode.prompt_ids, *episode.reply_ids]], dtype=torch.int64)
-    logits = model(ids).logits[0, len(episode.prompt_ids) - 1 : -1]
+    ids = torch.tensor([[*sequence.prompt_ids, *sequence.reply_ids]], dtype=torch.int64)
+    logits = model(ids).logits[0, len(sequence.prompt_ids) - 1 : -1]
     return (logits / temperature).log_softmax(-1)
 
 
-def logprobs(model, episode, temperature=1.0):
-    rows = distributions(model, episode, temperature)
-    return rows[range(len(rows)), episode.reply_ids.tolist()]
+def logprobs(model, sequence, temperature=1.0):
+    rows = distributions(model, sequence, temperature)
+    return rows[range(len(rows)), sequence.reply_ids.tolist()]
 
 
-def trained_tokens(episode):
-    mask = episode.tool_mask
-    return [t for t in range(len(episode.reply_ids)) if mask is None or mask[t]]
+def trained_tokens(sequence):
+    mask = sequence.tool_mask
+    return [t for t in range(len(sequence.reply_ids)) if mask is None or mask[t]]
+
+
+async def sample(sampler, prompt, *args):
+    """One turn from a sampler, as an episode."""
+    episode = Episode(prompt)
+    episode.add_turn(prompt, await sampler.generate(prompt, *args))
+    return episode
 
 
 def random_episodes(model, seed, *, groups=3, samples=3, noise=0.5, temperature=1.0):
@@ -48,19 +55,19 @@ def random_episodes(model, seed, *, groups=3, samples=3, noise=0.5, temperature=
             length = rng.integers(1, 40)
             mask = rng.integers(2, size=length) if rng.random() < 0.4 else None
             episode = Episode(prompt, rng.integers(tiny.VOCAB, size=length), [0] * length, mask)
-            exact = logprobs(model, episode, temperature).detach().numpy()
-            episode.logprobs[:] = exact + noise * rng.normal(size=length)
+            exact = logprobs(model, episode.sequences[0], temperature).detach().numpy()
+            episode.sequences[0].logprobs[:] = exact + noise * rng.normal(size=length)
             episodes.append(episode)
     return episodes, rng.normal(size=len(episodes)).tolist()
 
 
 def add_forks(episodes):
     for episode in episodes[::2]:
-        for cut in (3, len(episode.token_ids) - 1):
+        for cut in (3, len(episode.sequences[0].token_ids) - 1):
             reply = [4, 5, 6][: cut % 3 + 1]
-            episode.forks.append(
-                Episode([*episode.token_ids[:cut], 9, 9], reply, [-4] * len(reply))
-            )
+            episode.sequences += (
+                Episode([*episode.sequences[0].token_ids[:cut], 9, 9], reply, [-4] * len(reply))
+            ).sequences
 
 
 def gradients_of(policy):

@@ -3,14 +3,14 @@
 import asyncio
 import json
 import textwrap
-from dataclasses import replace
 
 import numpy as np
 
 import tiny
-from open_rl import Episode, make_plan
+from open_rl import make_plan
 from open_rl.rollout.group_runner import CacheBudget, GroupRunner
 from open_rl.samplers.base import Sampling
+from open_rl.types import TokenSequence, Turn
 
 
 def describe_model(folder, tokenizer):
@@ -45,10 +45,9 @@ class Script:
             else reply
         )
         ids = [*ids, self._tokenizer.eos_token_id][: sampling.max_tokens]
-        self.turns.append(
-            Episode(context, ids, -np.arange(1, len(ids) + 1) - 100 * len(self.turns))
-        )
-        return replace(self.turns[-1])
+        turn = Turn.of(ids, -np.arange(1, len(ids) + 1) - 100 * len(self.turns))
+        self.turns.append(TokenSequence(context, turn.reply_ids, turn.signals))
+        return turn
 
 
 def play(plan, *scripts, requests=99):

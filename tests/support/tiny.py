@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import forks
-from open_rl import Config
+from open_rl import Config, Episode
 from open_rl.rollout.episode_runner import EpisodeRunner
 from open_rl.rollout.group_runner import CacheBudget, GroupRunner
 from open_rl.rollout.turns import EpisodeLimits
@@ -143,8 +143,19 @@ def group_runner(sampler, scorer, sampling, samples, *, tokens=10**6, requests=1
     model = SimpleNamespace(chat=chat, config=SimpleNamespace(vocab_size=VOCAB))
     budget, limits = CacheBudget(tokens, requests), EpisodeLimits(sampling.max_tokens, 999)
     return GroupRunner(
-        sampler, budget, EpisodeRunner(config(), model), scorer, sampling, limits, samples
+        sampler, budget, EpisodeRunner(model, None), scorer, sampling, limits, samples
     )
+
+
+def episode(prompt, reply, logprobs, *, truncated=False, policy_versions=(0, 0), **fields):
+    """An episode of one turn. Each of `fields` is an attribute of it, or of its `text`."""
+    made = Episode(prompt, reply, logprobs)
+    made.limit = "tokens" if truncated else None
+    for turn in made.turns:
+        turn.policy_versions = policy_versions
+    for name, value in fields.items():
+        setattr(made.text if hasattr(made.text, name) else made, name, value)
+    return made
 
 
 def write_jsonl(path, rows):

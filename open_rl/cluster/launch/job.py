@@ -33,14 +33,14 @@ def with_gpus(config: Config, *, available: bool = True) -> Config:
     given = config.resources.gpus_per_node
     *fewer, most = [given] if given is not None else range(1, 9) if available else [0]
     gpus = next((count for count in fewer if _holds(config, count)), most)
-    place(config, gpus)
+    place(config.resources, config.sampler, gpus)
     resources = config.resources.model_copy(update={"gpus_per_node": gpus})
     return config.model_copy(update={"resources": resources})
 
 
 def _holds(config: Config, gpus_per_node: int) -> bool:
     try:
-        place(config, gpus_per_node)
+        place(config.resources, config.sampler, gpus_per_node)
     except ConfigError:
         return False
     return True

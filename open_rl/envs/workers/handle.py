@@ -32,7 +32,7 @@ class EnvHandle:
 
     def __init__(self, pool: EnvPool) -> None:
         self._pool, self._number = pool, next(_numbers)
-        self._allowance = self._seconds = pool.config.rollout.max_seconds
+        self._allowance = self._seconds = pool.settings.max_seconds
         self._host: Host | None = None
         self._is_suspect = False
         # The calls that made the session's state, each with a hash of its result.
@@ -50,7 +50,9 @@ class EnvHandle:
         result, seconds = await self._call(message, self._seconds)
         if method != "open":
             self._seconds -= seconds
-        if method == "open" or self._pool.config.env.name:  # Listed tools keep no episode's state.
+        if (
+            method == "open" or self._pool.settings.env.name
+        ):  # Listed tools keep no episode's state.
             self._history.append((message, hash(repr(result))))
         return result
 

@@ -6,10 +6,10 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from open_rl.config import Config
 from open_rl.envs.builtin.python_tool import python_with
 from open_rl.envs.env import Env
 from open_rl.envs.observations import cut_text
+from open_rl.envs.settings import EnvSettings
 from open_rl.envs.tools import tool_schema
 from open_rl.envs.workers.agent_loop import LoopSession
 from open_rl.envs.workers.probe import probe
@@ -32,18 +32,18 @@ _BUILTIN = {
 
 
 class EnvHost:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._tools = [_load(name, "tools") for name in config.tools]
-        self._env = _load(config.env.name, "env") if config.env.name else Env
+    def __init__(self, settings: EnvSettings) -> None:
+        self._settings = settings
+        self._tools = [_load(name, "tools") for name in settings.tools]
+        self._env = _load(settings.env.name, "env") if settings.env.name else Env
         self._is_loop = not inspect.isclass(self._env)
         if not (self._is_loop or issubclass(self._env, Env)):
-            raise EnvError(f"env: {config.env.name} must be a subclass of open_rl.Env")
+            raise EnvError(f"env: {settings.env.name} must be a subclass of open_rl.Env")
         if self._is_loop and self._tools:
             raise EnvError("tools: an agent loop calls its own tools, so list none")
-        if "python" in config.tools:
-            require_sandbox(find_packages(config.sandbox.packages))
-            self._tools[config.tools.index("python")] = python_with(config.sandbox.packages)
+        if "python" in settings.tools:
+            require_sandbox(find_packages(settings.packages))
+            self._tools[settings.tools.index("python")] = python_with(settings.packages)
         self._tokenizer: Any = None
         self._sessions: dict[int, EnvSession | LoopSession] = {}
         self._running: dict[int, asyncio.Task[Any] | None] = {}
@@ -61,12 +61,12 @@ class EnvHost:
 
     async def act(self, episode: int, method: str, *args: Any) -> Any:
         if method in ("open", "probe"):
-            build = partial(self._env, **self._config.env.options)
+            build = partial(self._env, **self._settings.env.options)
             if self._is_loop:
                 self._sessions[episode] = LoopSession(build)
                 args = (args[0] | {"tokenizer": self._tokenizer},)
             else:
-                limit = self._config.rollout.max_tool_characters
+                limit = self._settings.max_tool_characters
                 self._sessions[episode] = EnvSession(build, self._tools, limit)
         self._running[episode] = asyncio.current_task()
         session = self._sessions[episode]

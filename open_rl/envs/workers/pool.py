@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Hashable
 from typing import Any
 
-from open_rl.config import Config
+from open_rl.envs.settings import EnvSettings
 from open_rl.errors import ActorError
 from open_rl.system.worker import Worker
 
@@ -18,10 +18,10 @@ _PING_SECONDS = 2.0
 class Host:
     """One process, with counts of the episodes that it holds and that it has ever held."""
 
-    def __init__(self, config: Config, tokenizer: Any) -> None:
+    def __init__(self, settings: EnvSettings, tokenizer: Any) -> None:
         # So that a problem built from a set is the same in every host, and after a resume.
         env = {"PYTHONHASHSEED": "0"}
-        self.worker = Worker("environment", "open_rl.envs.workers.host:EnvHost", config, env=env)
+        self.worker = Worker("environment", "open_rl.envs.workers.host:EnvHost", settings, env=env)
         if tokenizer is not None:
             self.worker.submit("keep_tokenizer", tokenizer)
         self.episodes = self.admitted = 0
@@ -50,9 +50,9 @@ class Host:
 class EnvPool:
     """New episodes share `env.workers` hosts. Any other host is stopped after its last episode."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.seats = asyncio.Semaphore(config.env.max_episodes)
+    def __init__(self, settings: EnvSettings) -> None:
+        self.settings = settings
+        self.seats = asyncio.Semaphore(settings.env.max_episodes)
         self.last_finish = 0.0
         self._running: set[Host] = set()
         self._shared: list[Host] = []
@@ -93,7 +93,7 @@ class EnvPool:
 
     def _least_busy(self) -> Host:
         self._shared = [host for host in self._shared if host.worker.alive]
-        while len(self._shared) < self.config.env.workers:
+        while len(self._shared) < self.settings.env.workers:
             self._shared.append(self._start())
         return min(self._shared, key=lambda host: host.episodes)
 
@@ -108,5 +108,5 @@ class EnvPool:
         return self._quarantines[key]
 
     def _start(self) -> Host:
-        self._running.add(host := Host(self.config, self._tokenizer))
+        self._running.add(host := Host(self.settings, self._tokenizer))
         return host

@@ -59,14 +59,14 @@ def step_block(groups: Mapping[int, Group], gaps: Gaps, pieces: Pieces) -> bytes
 def _describe(episode: Episode, *, with_text: bool) -> dict[str, Any]:
     score = episode.score
     # No turn read what came after the last one, so the tokens do not have it.
-    unread = takewhile(lambda message: message["role"] != "assistant", episode.messages[::-1])
+    unread = takewhile(lambda message: message["role"] != "assistant", episode.text.messages[::-1])
     return {
         "parts": score.parts,
         "extra": score.extra | score.metrics,
         "error": score.error,
         "timedOut": score.timed_out,
         "versions": episode.policy_versions,
-        "turns": episode.turns,
+        "turns": len(episode.turns),
         "limit": episode.limit,
         "unread": list(unread)[::-1],
         "completion": episode.completion if with_text else None,

@@ -16,7 +16,7 @@ from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.episode_runner import EpisodeRunner
 from open_rl.rollout.turns import EpisodeLimits
 from open_rl.run.preflight.envs import check_env
-from open_rl.types import Conversation, Episode, Task
+from open_rl.types import Conversation, Task, Turn
 
 # A reference can be megabytes of tests, which would be costly to tokenise.
 _REPLY_CHARACTERS = 10_000
@@ -42,9 +42,9 @@ async def try_episodes(
             (text, *_) = [*reference_answers(task.columns), "42"]
             (ids,) = model.chat.codec.encode_pieces([text[:_REPLY_CHARACTERS]], first=False)
 
-            async def generate(context: np.ndarray, *_: object, ids: np.ndarray = ids) -> Episode:
+            async def generate(context: np.ndarray, *_: object, ids: np.ndarray = ids) -> Turn:
                 reply = np.array([*ids, *(model.stop_ids or [0])[:1]])
-                return Episode(context, reply, np.zeros(len(reply)))
+                return Turn.of(reply, np.zeros(len(reply)))
 
             episode = await episode_runner.run_episode(task, generate, replace(limits, turns=2))
             trial = f"the reply {text!r:.60} to {task.origin} failed"

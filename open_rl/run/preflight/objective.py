@@ -14,7 +14,7 @@ _TOKENS = 64
 
 def try_objective(config: Config, task: Task, reward_labels: list[str]) -> None:
     objective = config.objective
-    loss, advantages = Loss(config), Advantages(objective)
+    loss, advantages = Loss(objective, config.rollout.max_tokens), Advantages(objective)
     taken = loss.surrogate.takes | advantages.takes
     for name in objective.options.keys() - taken:
         raise ConfigError(f"objective.options: no function takes {name!r}; {nearest(name, taken)}")
@@ -34,8 +34,10 @@ def try_objective(config: Config, task: Task, reward_labels: list[str]) -> None:
 
 def _episode(number: int, reward_labels: list[str]) -> Episode:
     ones, reward = torch.ones(number + 1).numpy(), float(number % 2)
-    score = Score(reward, dict.fromkeys(reward_labels, reward))
-    return Episode(ones, ones, -ones, completion="42", score=score, status="trained")
+    episode = Episode(ones, ones, -ones)
+    episode.score = Score(reward, dict.fromkeys(reward_labels, reward))
+    episode.text.completion, episode.status = "42", "trained"
+    return episode
 
 
 def _try_surrogate(loss: Loss) -> None:

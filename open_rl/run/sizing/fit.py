@@ -98,10 +98,11 @@ def size_for(plan: Plan, ranks: int | None, gpu: Gpu | None, gpus: int) -> Sizin
     """For nodes with `gpus` of `gpu` each."""
     config, wanted = plan.config, plan.config.resources
     if not plan.train:
-        return _fit(plan, place(_on_this_machine(config, gpus), gpus, ranks=0), gpu)
+        local = _on_this_machine(config, gpus)
+        return _fit(plan, place(local.resources, local.sampler, gpus, ranks=0), gpu)
     if ranks is not None:
         return _fit(plan, _around_ranks(config, gpus, ranks), gpu)
-    placement = place(config, gpus)
+    placement = place(config.resources, config.sampler, gpus)
     try:
         return _fit(plan, placement, gpu)
     except ConfigError:
@@ -109,7 +110,7 @@ def size_for(plan: Plan, ranks: int | None, gpu: Gpu | None, gpus: int) -> Sizin
         more = range(len(placement.rank_nodes) + 1, wanted.nodes * gpus + 1)
         for ranks in () if wanted.ranks or wanted.actors else more:
             with suppress(ConfigError):
-                return _fit(plan, place(config, gpus, ranks), gpu)
+                return _fit(plan, place(config.resources, config.sampler, gpus, ranks), gpu)
         raise
 
 
@@ -129,7 +130,10 @@ def _around_ranks(config: Config, gpus: int, ranks: int) -> Placement:
             "out `nodes` and `ranks`, or run plain `open-rl train`"
         )
     local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    return replace(place(config, gpus, local), rank_nodes=tuple(r // local for r in range(ranks)))
+    return replace(
+        place(config.resources, config.sampler, gpus, local),
+        rank_nodes=tuple(r // local for r in range(ranks)),
+    )
 
 
 def _fit(plan: Plan, placement: Placement, gpu: Gpu | None) -> Sizing:

@@ -19,7 +19,7 @@ from open_rl.samplers.base import OUT_OF_MEMORY, ActorAffinity, Health, Sampling
 from open_rl.samplers.embedded import grouped_attention
 from open_rl.samplers.embedded.grouped_attention import GroupCache
 from open_rl.samplers.embedded.prefix_cache import PrefixCache
-from open_rl.types import Episode
+from open_rl.types import Turn
 
 
 @dataclass
@@ -79,14 +79,13 @@ class EmbeddedSampler:
         sampling: Sampling,
         seed: int,
         home: ActorAffinity | None = None,
-    ) -> Episode:
+    ) -> Turn:
         request = _Request(asyncio.get_running_loop().create_future(), np.random.default_rng(seed))
         self._waiting[tuple(prompt_ids.tolist()), sampling].append(request)
         if self._decoding is None or self._decoding.done():
             self._decoding = asyncio.create_task(self._decode())
         versions = (self.version, await request.done)
-        tokens, logprobs = np.array(request.tokens), np.array(request.logprobs)
-        return Episode(prompt_ids, tokens, logprobs, policy_versions=versions)
+        return Turn.of(request.tokens, request.logprobs, versions)
 
     async def pause(self) -> dict[str, int]:
         self._update: list[str] = []

@@ -15,7 +15,7 @@ from open_rl.errors import ActorError
 from open_rl.samplers.base import Sampling
 from open_rl.samplers.vllm.server import Server
 from open_rl.system.processes import describe_exit
-from open_rl.types import Episode
+from open_rl.types import Turn
 
 _PROBE_SECONDS = 1.0
 
@@ -95,7 +95,7 @@ class Actor:
         await self.post(route, {key: f"{self.id}-{version}"})
         self.version = version
 
-    async def generate(self, prompt_ids: np.ndarray, sampling: Sampling, oldest: int) -> Episode:
+    async def generate(self, prompt_ids: np.ndarray, sampling: Sampling, oldest: int) -> Turn:
         """Sends no seed: a generator per request would slow every decoding step."""
         parameters = asdict(sampling)
         parameters["stop_token_ids"] = parameters.pop("stop_ids")
@@ -119,7 +119,7 @@ class Actor:
             raise self.give_up("answered with weights that this run did not give it")
         logprobs = np.array([entry["logprob"] for entry in choice["logprobs"]["content"]])
         versions = (oldest, int(used[-1].removeprefix(f"{self.id}-")))
-        return Episode(prompt_ids, choice["token_ids"], logprobs, policy_versions=versions)
+        return Turn.of(choice["token_ids"], logprobs, versions)
 
     async def post(self, route: str, body: Any = None) -> Any:
         return await self._call("POST", route, body)

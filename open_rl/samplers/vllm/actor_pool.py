@@ -15,7 +15,7 @@ from open_rl.samplers.base import OUT_OF_MEMORY, ActorAffinity, Health, Sampling
 from open_rl.samplers.vllm.actor import Actor, Lost
 from open_rl.samplers.vllm.server import Server
 from open_rl.system.processes import describe_exit
-from open_rl.types import Episode
+from open_rl.types import Turn
 
 # actor.max_restarts counts the restarts within this many steps.
 _RECENT_STEPS = 20
@@ -70,7 +70,7 @@ class ActorPool:
 
     async def generate(
         self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
-    ) -> Episode:
+    ) -> Turn:
         while True:
             while not (serving := self._serving()):
                 async with self._changed:
@@ -84,7 +84,7 @@ class ActorPool:
 
     async def sample_unchecked(
         self, prompt_ids: np.ndarray, sampling: Sampling, count: int
-    ) -> tuple[str | None, list[Episode]]:
+    ) -> tuple[str | None, list[Turn]]:
         """Return the id of an actor that has weights but is not admitted, and replies from it."""
         for actor in self._with_weights():
             if not actor.admitted:

@@ -207,7 +207,7 @@ def test_reasoning_is_trained_from_either_field_and_forks_where_history_drops_it
     assert turns == turns_of(chat, [messages[0], inline[0], messages[2], inline[1]])
     assert "<think>\nR1\n</think>\n\nA1" in "".join(first) and "R2\n</think>\n\nA2" in second[1]
     episode = episode_of(chat, messages)
-    assert ("R1" in second[0], len(episode.forks)) == (
+    assert ("R1" in second[0], len(episode.sequences[1:])) == (
         (True, 0) if family == "qwen25" else (False, 1)
     )
     (pack,) = pack_sequences([episode], 512)
@@ -286,7 +286,7 @@ def test_a_sentencepiece_tokenizer_gets_no_space_at_the_start_of_a_turn():
     )
     messages = [user("b"), assistant("ab a"), user("b"), assistant("a")]
     expected = tokenizer.apply_chat_template(messages)["input_ids"]
-    assert episode_of(Chat(tokenizer), messages).token_ids.tolist() == expected
+    assert episode_of(Chat(tokenizer), messages).sequences[0].token_ids.tolist() == expected
 
 
 def test_a_row_that_cannot_be_expressed_is_named_and_nothing_is_printed(

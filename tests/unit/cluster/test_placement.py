@@ -15,7 +15,8 @@ counts = st.none() | st.integers(1, 12)
 
 
 def placed(gpus, actor=None, **resources):
-    return place(tiny.config(resources=resources, actor=actor or {}), gpus)
+    config = tiny.config(resources=resources, actor=actor or {})
+    return place(config.resources, config.actor, gpus)
 
 
 @given(st.integers(1, 4), st.integers(1, 8), counts, counts, st.sampled_from([1, 2, 4]))

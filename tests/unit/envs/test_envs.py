@@ -52,7 +52,7 @@ def call(name, **arguments):
 
 
 def results(episode):
-    return [message["content"] for message in episode.messages if message["role"] == "tool"]
+    return [message["content"] for message in episode.text.messages if message["role"] == "tool"]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def plan(model, tmp_path):
 
 
 def episodes(plan, *scripts, **options):
-    return [episode for episode, _ in scripted.run_episode(plan, *scripts, **options)]
+    return [episode for episode, _ in scripted.play(plan, *scripts, **options)]
 
 
 def test_a_schema_comes_from_the_signature_as_in_transformers():
@@ -132,7 +132,7 @@ def test_each_limit_ends_only_its_episode(plan):
     assert [e.truncated for e in played] == [False, *[True] * 6]
     # Neither a call's arguments nor its result pass for an answer.
     assert [e.score.reward for e in played] == [1, *[0] * 6]
-    assert all(e.length <= 400 and e.trained[-1] for e in played)
+    assert all(e.length <= 400 and e.sequences[0].trained[-1] for e in played)
     metrics = eval_metrics([Group(limited.train[0], played)], 1)
     assert [metrics[f"episode/out_of_{x}"] * 7 for x in ("turns", "tokens", "time")] == [1, 3, 2]
     assert metrics["episode/tool_calls"] == pytest.approx(4 / 7)
@@ -216,7 +216,7 @@ def test_an_env_is_replayed_after_a_crash_or_else_begun_again(plan):
     )
     assert broken.score.reward is None and "signal 9" in broken.score.error
     assert [(results(e), e.score.reward) for e in others] == [(["pass 1", "wait 2"], 2)] * 3
-    assert (noisy.turns, noisy.score.reward, noisy.score.error) == (3, 2, None)
+    assert (len(noisy.turns), noisy.score.reward, noisy.score.error) == (3, 2, None)
 
 
 FLOODS = """
@@ -253,9 +253,9 @@ def test_an_observation_is_cut_and_a_prompt_is_not(plan):
     floods = plan(FLOODS, rows, env="MINE:Floods", reward=[], rollout=rollout)
     scripts = [["text", "4"], ["messages", "4"], [], *([reply] for reply in failures)]
     text, messages, *failed = episodes(floods, *scripts)
-    assert text.prompt[0]["content"] == "w" * 1500
-    assert re.fullmatch(r"ax{52}\n\[9,999,896 .*\nx{52}z", text.messages[1]["content"])
-    first, short, last = (message["content"] for message in messages.messages[1:4])
+    assert text.text.prompt[0]["content"] == "w" * 1500
+    assert re.fullmatch(r"ax{52}\n\[9,999,896 .*\nx{52}z", text.text.messages[1]["content"])
+    first, short, last = (message["content"] for message in messages.text.messages[1:4])
     assert re.fullmatch(r"ax{24}\n.*\nx{24}z", first) and (short, last) == ("Go on.", first)
     assert text.score.reward == messages.score.reward == 1
     for episode, cause in zip(failed, ["`reset` adds 10,000,", *failures.values()], strict=True):
@@ -298,7 +298,7 @@ def test_the_env_in_the_manual_sums_its_rewards(plan):
         example("class Guess"), [{"seed": 1}], env="MINE:Guess", reward=[], rollout={"max_turns": 3}
     )
     won, lost = episodes(game, ["50", "no idea", "18"], ["1", "2", "3"])
-    assert [m["content"] for m in won.messages[:3]] == ["50", "Lower.", "no idea"]
+    assert [m["content"] for m in won.text.messages[:3]] == ["50", "Lower.", "no idea"]
     assert (won.score.reward, won.truncated) == (pytest.approx(0.8), False)
     assert (lost.score.parts, lost.limit) == ({"env": pytest.approx(-0.3)}, "turns")
     assert game.model.tokenizer.decode(won.prompt_ids).count("from 1 to 100") == 1
@@ -399,11 +399,16 @@ def test_the_agent_loop_in_the_manual_trains_its_masked_ids(form, plan):
     if form == "wrapped":
         source += "import functools\nagent = functools.wraps(agent)(lambda f=agent, **k: f(**k))"
     loop = plan(source, env="MINE:agent", rollout={"max_tokens": 40})
-    (whole, turns), (cut, _) = scripted.run_episode(loop, ["5", "4"], ["5" * 38])
+    (whole, turns), (cut, _) = scripted.play(loop, ["5", "4"], ["5" * 38])
     decode = loop.model.tokenizer.decode
-    assert decode(whole.reply_ids[whole.trained]) == "5<|im_end|>4<|im_end|>"
-    assert "Are you sure?" in decode(whole.reply_ids[~whole.trained])
-    assert whole.logprobs[whole.trained].tolist() == [*turns[0].logprobs, *turns[1].logprobs]
+    assert (
+        decode(whole.sequences[0].reply_ids[whole.sequences[0].trained]) == "5<|im_end|>4<|im_end|>"
+    )
+    assert "Are you sure?" in decode(whole.sequences[0].reply_ids[~whole.sequences[0].trained])
+    assert whole.sequences[0].logprobs[whole.sequences[0].trained].tolist() == [
+        *turns[0].logprobs,
+        *turns[1].logprobs,
+    ]
     assert (whole.score.reward, cut.limit, cut.trained_tokens) == (1, "tokens", 39)
 
 
@@ -491,7 +496,7 @@ def test_reasoning_gym_plays_through_the_config(plan):
     env = {"name": "reasoning_gym", "options": {"task": "chain_sum", "config": {"max_terms": 2}}}
     gym = plan(data={"train": "seeds:0-1"}, env=env, reward=[])
     (first,) = episodes(gym, ["?"])
-    a, sign, b = first.prompt[0]["content"].split(":")[1].split()[:3]
+    a, sign, b = first.text.prompt[0]["content"].split(":")[1].split()[:3]
     right, other = episodes(gym, *[[f"<answer>{int(a) + int(sign + b)}</answer>"]] * 2)
     assert (first.score.reward, right.score.reward) == (0, 1) and other.score.reward < 1
 
@@ -507,4 +512,4 @@ def test_openenv_plays_through_the_config_even_with_one_session(mcp, plan):
         game = plan(data={"train": "seeds:3-6", "system_prompt": "Guess."}, env=env, reward=[])
         say = (lambda digit: call("guess", digit=digit)) if mcp else str
         played = episodes(game, *([say(9), say(digit)] for digit in range(3, 7)))
-    assert all(e.turns == 2 and not e.truncated and e.score.reward > 0 for e in played)
+    assert all(len(e.turns) == 2 and not e.truncated and e.score.reward > 0 for e in played)

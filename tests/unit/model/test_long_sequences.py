@@ -41,7 +41,7 @@ def test_recomputed_tiles_give_transformers_gradients(kind, recomputed_layers, t
     logprobs, _ = policy(pack)
     for number, episode in enumerate(episodes, 1):
         ours = logprobs[pack.response_masks[pack.targets] == number]
-        expected = reference.logprobs(model, episode)
+        expected = reference.logprobs(model, *episode.sequences)
         torch.testing.assert_close(ours.double(), expected, atol=1e-4, rtol=0)
         expected.sum().backward()
     logprobs.sum().backward()
@@ -104,5 +104,5 @@ def test_a_prefill_in_parts_agrees_with_transformers(kind, tiny_model):
     sampler = EmbeddedSampler(ModelSource.open(str(tiny_model(kind))), remembered_tokens=999)
     model, prompt = reference.load(tiny_model(kind)), group(170, [1])[0].prompt_ids
     for length in (70, 170):  # The second begins with the tokens that the first has left.
-        episode = asyncio.run(sampler.generate(prompt[:length], Sampling(4, ()), 0))
+        episode = asyncio.run(reference.sample(sampler, prompt[:length], Sampling(4, ()), 0))
         assert reference.gap(model, episode) < 1e-4

@@ -40,7 +40,7 @@ def test_packed_and_shared_matches_transformers_one_sample_at_a_time(kind, tiny_
     ours = by_episode(policy, packs, len(episodes), temperature=0.7)
     for episode, weight, (logprobs, entropy) in zip(episodes, weights, ours, strict=True):
         trained = reference.trained_tokens(episode)
-        expected = reference.logprobs(model, episode, 0.7)[trained]
+        expected = reference.logprobs(model, episode.sequences[0], 0.7)[trained]
         torch.testing.assert_close(logprobs.double(), expected, atol=1e-4, rtol=0)
         rows = reference.distributions(model, episode, 0.7)[trained]
         torch.testing.assert_close(
@@ -63,7 +63,7 @@ def test_changing_one_episode_leaves_all_others_unchanged(tiny_model):
     policy = load_policy(tiny_model("olmo3"))
     episodes, _ = reference.random_episodes(reference.load(tiny_model("olmo3")), seed=2)
     before = by_episode(policy, pack_sequences(episodes, 1024), len(episodes))
-    episodes[4].reply_ids[:] = tiny.EOS
+    episodes[4].sequences[0].reply_ids[:] = tiny.EOS
     after = by_episode(policy, pack_sequences(episodes, 1024), len(episodes))
     same = [torch.allclose(a, b, atol=1e-5) for a, b in zip(before, after, strict=True)]
     assert same == [i != 4 for i in range(len(episodes))]

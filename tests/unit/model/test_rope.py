@@ -58,12 +58,15 @@ def test_trainer_sampler_and_export_keep_every_setting(spelling, tiny_model, tmp
     source = ModelSource.open(str(with_rope(tiny_model(kind), tmp_path / "given", **keys)))
 
     prompt = np.random.default_rng(0).integers(tiny.VOCAB, size=80)
-    episode = asyncio.run(EmbeddedSampler(source).generate(prompt, Sampling(8, ()), 0))
+    episode = asyncio.run(reference.sample(EmbeddedSampler(source), prompt, Sampling(8, ()), 0))
     assert reference.gap(model, episode) < 1e-4
 
     load_hf_weights(policy := Policy(source), torch.device("cpu"))
     logprobs, _ = policy(*pack_sequences([episode], 128))
-    assert reference.gap(model, Episode(prompt, episode.reply_ids, logprobs.detach())) < 1e-4
+    assert (
+        reference.gap(model, Episode(prompt, episode.sequences[0].reply_ids, logprobs.detach()))
+        < 1e-4
+    )
 
     save_state_dict(tmp_path / "step1" / "model_and_optim", {"model": policy.state_dict()})
     (tmp_path / "step1" / ".metadata.json").write_text("{}")  # The trainer writes this file last.

@@ -22,13 +22,15 @@ def assign(rewards, kind, truncated=(), drop=False, **objective):
         Group(
             Task("row 7", "", {}),
             [
-                Episode([1], [2] * n, [0] * n, truncated=n in truncated, score=Score(reward))
+                tiny.episode([1], [2] * n, [0] * n, truncated=n in truncated, score=Score(reward))
                 for n, reward in enumerate(group, 1)
             ],
         )
         for group in rewards
     ]
-    assert [select(group, config) for group in groups] == [group.trained for group in groups]
+    assert [select(group, config.objective, config.drops_equal_rewards) for group in groups] == [
+        group.trained for group in groups
+    ]
     trained = Advantages(config.objective).assign(groups)
     assert all(episode.status == "trained" for episode in trained)
     return groups
@@ -93,9 +95,11 @@ def test_without_rewards_only_a_broken_episode_is_left_out():
     config = tiny.config(objective="distill", teacher="any")
     episodes = [Episode([1], [2], [0]), Episode([1], [], []), Episode([1], [2], [0])]
     episodes[2].score = Score(error="env: step failed")
-    assert select(Group(Task("", "", {}), episodes), config)
+    assert select(Group(Task("", "", {}), episodes), config.objective, config.drops_equal_rewards)
     assert [episode.status for episode in episodes] == ["trained", "abstained", "abstained"]
-    assert not select(Group(Task("", "", {}), episodes[1:]), config)
+    assert not select(
+        Group(Task("", "", {}), episodes[1:]), config.objective, config.drops_equal_rewards
+    )
 
 
 OWN = """

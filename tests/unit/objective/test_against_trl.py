@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 import reference
-from open_rl import Episode
+import tiny
 from open_rl.objective.advantages import select
 from open_rl.rollout.step_batches import step_batches
 from open_rl.run.sizing.memory import TrainerSizing
@@ -77,9 +77,11 @@ def test_gradients_match(name, tiny_model, tmp_path):
             batch[f"{part}_ids"][row][batch[f"{part}_mask"][row].bool()].tolist()
             for part in ("prompt", "completion")
         )
-        episode = Episode(prompt, reply, np.zeros(len(reply)), score=Score(*scattered([reply])))
-        old[: len(reply)] = reference.logprobs(sampler, episode, TEMPERATURE).detach()
-        episode.logprobs[:] = old[: len(reply)].numpy()
+        episode = tiny.episode(
+            prompt, reply, np.zeros(len(reply)), score=Score(*scattered([reply]))
+        )
+        old[: len(reply)] = reference.logprobs(sampler, episode.sequences[0], TEMPERATURE).detach()
+        episode.sequences[0].logprobs[:] = old[: len(reply)].numpy()
         episodes.append(episode)
     torch.manual_seed(0)
     for parameter in module.policy.parameters():
@@ -89,10 +91,13 @@ def test_gradients_match(name, tiny_model, tmp_path):
     loss = trainer.compute_loss(trainer.model, batch)
     loss.backward()
     groups = [Group(Task("", "", {}), episodes[i : i + SAMPLES]) for i in range(0, 12, SAMPLES)]
-    assert all(select(group, module.config) for group in groups)
+    assert all(select(group, module.config.objective, True) for group in groups)
     (ours,) = step_batches(groups, module.config, TrainerSizing(pack_length=64), ranks=1)
     metrics = module.accumulate_gradients(ours)
-    assert len({len(episode.reply_ids) for episode in episodes}) > 2 and len(ours["packs"]) > 2
+    assert (
+        len({len(episode.sequences[0].reply_ids) for episode in episodes}) > 2
+        and len(ours["packs"]) > 2
+    )
     assert metrics.get("loss/clip_fraction", 1) > 0
     # TRL adds 1e-4 to a standard deviation, and we add 1e-6.
     assert metrics["loss/total"] == pytest.approx(loss.item(), rel=3e-4, abs=1e-5)

@@ -139,12 +139,12 @@ def test_huge_ratios_stay_finite_and_a_masked_logprob_changes_nothing(name, tiny
     model = reference.load(tiny_model())
     episodes, advantages = reference.random_episodes(model, seed=0, groups=2)
     for episode, log_ratio in zip(episodes, [200, -200, 0, 200, -200, 0], strict=True):
-        episode.logprobs -= log_ratio
+        episode.sequences[0].logprobs[:] -= log_ratio
     metrics = run(module, episodes, advantages)
     gradients = copy.deepcopy(reference.gradients_of(module.policy))
-    assert not all(episode.trained.all() for episode in episodes)
+    assert not all(episode.sequences[0].trained.all() for episode in episodes)
     for episode in episodes:
-        episode.logprobs[~episode.trained] = np.nan
+        episode.sequences[0].logprobs[~episode.sequences[0].trained] = np.nan
     assert run(module, episodes, advantages) == metrics
     torch.testing.assert_close(reference.gradients_of(module.policy), gradients, atol=0, rtol=0)
     assert all(map(math.isfinite, module.apply_gradients(1e-6).values()))
@@ -169,7 +169,9 @@ def test_the_kl_to_the_teacher_is_the_policys_own_on_stale_samples(tiny_model):
     uniform = [-math.log(tiny.VOCAB)]
     episodes = [Episode([0, 7, 9], [token], uniform) for token in range(tiny.VOCAB)]
     model, teacher = reference.load(tiny_model()), reference.load(tiny_model("qwen3"))
-    ours, theirs = (reference.distributions(m, episodes[0], 0.8) for m in (model, teacher))
+    ours, theirs = (
+        reference.distributions(m, episodes[0].sequences[0], 0.8) for m in (model, teacher)
+    )
     kl = (ours.exp() * (ours - theirs)).sum()
     (0.7 * kl).backward()
     assert run(module, episodes, [0] * tiny.VOCAB)["loss/teacher_kl"] == pytest.approx(
@@ -183,7 +185,7 @@ def test_the_gradient_of_each_kl_estimator_is_the_one_that_the_manual_names(esti
     logits = torch.randn(2, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     ours, start = logits.requires_grad_().log_softmax(-1)
     start, now, zeros = start.detach(), ours.detach(), torch.zeros(9)
-    loss = Loss(tiny.config(objective={"kl_coef": 1, "kl_estimator": estimator}))
+    loss = Loss(tiny.config(objective={"kl_coef": 1, "kl_estimator": estimator}).objective, 1)
     terms = loss(Tokens(ours, zeros, now, now, zeros, zeros, reference_logprobs=start))
     p, q = (start, ours) if estimator == "k3" else (ours, start)
     both = (terms["total"] @ now.exp(), p.exp() @ (p - q))

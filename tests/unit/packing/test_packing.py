@@ -39,14 +39,14 @@ def test_each_trained_token_appears_once_and_sees_exactly_its_own_history(
             assert pack.parents[target] == seen[-2]
             assert set(pack.attention_masks[seen]) == {pack.attention_masks[target]} != {0}
             owner = pack.response_masks[target] - 1
-            found.append((owner, pack.input_ids[seen].tolist(), pack.logprobs[target]))
+            found.append((owner, pack.input_ids[seen].tolist(), pack.signals["logprobs"][target]))
         for padding in np.flatnonzero(pack.attention_masks == 0):
             assert context(pack, padding) == [padding]
     expected = [
-        (i, [*e.prompt_ids, *e.reply_ids[: t + 1]], e.logprobs[t])
+        (i, [*e.prompt_ids, *e.sequences[0].reply_ids[: t + 1]], e.sequences[0].logprobs[t])
         for i, e in enumerate(batch)
-        for t in range(len(e.reply_ids))
-        if e.tool_mask is None or e.tool_mask[t]
+        for t in range(len(e.sequences[0].reply_ids))
+        if e.sequences[0].tool_mask is None or e.sequences[0].tool_mask[t]
     ]
     assert sorted(found) == sorted(expected)
 
@@ -100,7 +100,10 @@ def test_padding_and_repeated_prompts_take_little_of_a_gpus_packs(workload, syst
         lengths = [len(pack.input_ids) for pack in pack_sequences(batch, 16384, pad=True)]
         assert all(length % 128 == 0 and 256 <= length <= 16384 for length in lengths)
         needed += system_tokens + load.prompts_per_step * (load.prompt_tokens - system_tokens)
-        needed, used = needed + sum(len(sample.reply_ids) for sample in batch), used + sum(lengths)
+        needed, used = (
+            needed + sum(len(sample.sequences[0].reply_ids) for sample in batch),
+            used + sum(lengths),
+        )
     assert 0.95 * used < needed <= used
 
 

@@ -17,7 +17,7 @@ from open_rl.report.html.page import write_report
 from open_rl.report.html.token_text import Pieces
 from open_rl.storage.run_dir import RunDir, exclusive
 from open_rl.storage.saved_rollouts import save_gaps, save_groups, step_file
-from open_rl.types import Episode, Group, Score, Task
+from open_rl.types import Group, Score, Task
 
 FORMAT1 = Path(__file__).parents[2] / "support/format1"
 TOKENIZER = tiny.bytewise_tokenizer("<|end|>").backend_tokenizer
@@ -30,7 +30,7 @@ def ids(text):
 
 def episode(text, reward=1.0, *, prompt="ask", status="trained", **fields):
     fields = {"score": Score(reward), "status": status} | fields
-    return Episode(ids(prompt), ids(text), np.full(len(ids(text)), -0.5), **fields)
+    return tiny.episode(ids(prompt), ids(text), np.full(len(ids(text)), -0.5), **fields)
 
 
 def group(*episodes, dataset="sums", origin="train.jsonl, row 1", **columns):
@@ -233,10 +233,15 @@ def test_a_click_on_a_curve_browses_that_step(run, page, show):
 
 
 def test_turns_forks_and_split_characters_read_as_they_were_written(tmp_path, page, show):
-    played = episode("é🎉<|end|>", turns=1)
-    played.add_turn(episode("答", prompt="aské🎉<|end|>結果"))
-    played.add_turn(episode("z", prompt="ask again"))
-    played.messages = [{"role": "assistant", "content": "z"}, {"role": "tool", "content": "bye"}]
+    played = episode("é🎉<|end|>")
+    later = episode("答", prompt="aské🎉<|end|>結果")
+    played.add_turn(later.prompt_ids, *later.turns)
+    later = episode("z", prompt="ask again")
+    played.add_turn(later.prompt_ids, *later.turns)
+    played.text.messages = [
+        {"role": "assistant", "content": "z"},
+        {"role": "tool", "content": "bye"},
+    ]
     long = episode("a" * 1000 + "b" + "c" * 1000, prompt="ask more")
     run = new_run(tmp_path / "run")
     save_groups(run.rollouts, 1, {0: group(played, long)})
@@ -275,7 +280,7 @@ def test_all_text_stays_text(tmp_path, page, show):
     run = new_run(tmp_path / "<!--<script>\u202e", metrics, model=text)
     score = Score(1.0, {text: 1.0}, error=text, extra={"note": [text, np.nan]})
     reply = episode(text[:-1], prompt=text[:-1], score=score)
-    reply.messages = [{"role": text, "content": text}]
+    reply.text.messages = [{"role": text, "content": text}]
     save_groups(run.rollouts, 1, {0: group(reply, dataset=text, origin=text, answer=text)})
     report(run.path, new_run(tmp_path / "other").path)
     show(run)

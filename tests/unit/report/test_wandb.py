@@ -23,7 +23,7 @@ from open_rl.errors import ConfigError
 from open_rl.storage.saved_rollouts import save_groups, step_file
 from open_rl.training.callbacks import wandb as module
 from open_rl.training.callbacks.wandb import WandbCallback
-from open_rl.types import Episode, Group, Score, Task
+from open_rl.types import Group, Score, Task
 
 KEY = "0123456789" * 4
 
@@ -250,7 +250,7 @@ SAMPLED = {"groups/trained": 1.0}
 
 def episode(completion="4", reward=1.0, parts=None, error=None, **fields):
     score = Score(reward, parts or {}, error=error)
-    return Episode([1], [2, 3], [0, 0], completion=completion, score=score, **fields)
+    return tiny.episode([1], [2, 3], [0, 0], completion=completion, score=score, **fields)
 
 
 def group(*episodes, prompt="2+2?"):

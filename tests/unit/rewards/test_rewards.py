@@ -7,14 +7,14 @@ import psutil
 import pytest
 
 import tiny
-from open_rl import Episode, make_plan
+from open_rl import make_plan
 from open_rl.config import RewardConfig
 from open_rl.errors import RewardError
 from open_rl.rewards.routing import resolve_rewards
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.stream import RolloutStream, StreamState
 from open_rl.samplers.base import Sampling
-from open_rl.types import Task
+from open_rl.types import Task, Turn
 
 
 def score(rewards, *batches, prompt="p", columns=None):
@@ -25,7 +25,7 @@ def score(rewards, *batches, prompt="p", columns=None):
     async def run():
         configs = [RewardConfig.model_validate(reward) for reward in rewards]
         async with Scorer(resolve_rewards(configs, [task]), [*columns, "other"], steps=9) as scorer:
-            groups = ([Episode([1], [7, 8], [0, 0], completion=t) for t in b] for b in batches)
+            groups = ([tiny.episode([1], [7, 8], [0, 0], completion=t) for t in b] for b in batches)
             return await asyncio.gather(*(scorer.score(task, group) for group in groups))
 
     return [score for scores in asyncio.run(run()) for score in scores]
@@ -136,7 +136,7 @@ def test_reasoning_that_the_prompt_opened_must_close_before_it_counts(tiny_model
     rows = [{"prompt": "q <think>\n", "answer": 18}, {"prompt": "use <think> tags", "answer": 18}]
     data = {"train": tiny.write_jsonl(tmp_path / "train.jsonl", rows)}
     plan = make_plan(tiny.config(tiny_model(), data=data, reward="math", rollout={"max_tokens": 8}))
-    episodes = [Episode([1], [], [], completion=t) for t in ("Perhaps 18", "Hm.</think>18")]
+    episodes = [tiny.episode([1], [], [], completion=t) for t in ("Perhaps 18", "Hm.</think>18")]
 
     async def rewards():
         async with plan.scorer() as scorer:
@@ -201,7 +201,7 @@ def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuf
             await asyncio.sleep(seed % 10 / 1000)
             number = int("".join(filter(str.isdigit, tokenizer.decode(prompt_ids))))
             ids = [*tokenizer.encode(str(number**2), add_special_tokens=False), tiny.EOS]
-            return Episode(prompt_ids, ids, [0] * len(ids))
+            return Turn.of(ids, [0] * len(ids))
 
     async def two_epochs():
         rollout = {"prompts_per_step": 64, "samples_per_prompt": 2, "drop_equal_rewards": False}

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from open_rl import Episode
 from open_rl.config import RolloutConfig
 from open_rl.data.order import Order
 from open_rl.errors import ActorError, RewardError
@@ -17,7 +16,7 @@ from open_rl.rollout import retries
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.stream import RolloutStream, StreamState
 from open_rl.samplers.base import Sampling
-from open_rl.types import Score, Task
+from open_rl.types import Score, Task, Turn
 
 SAMPLING = Sampling(max_tokens=40, stop_ids=(0,))
 TASKS = [Task(f"row {i}", "", {}, np.full(10, i)) for i in range(7)]
@@ -42,9 +41,7 @@ class Scripted:
         self.most_running = max(self.most_running, self.running)
         await ticks(length)
         self.running -= 1
-        return Episode(
-            prompt_ids, [1] * length, [0] * length, policy_versions=(first, self.version)
-        )
+        return Turn.of([1] * length, [0] * length, versions=(first, self.version))
 
     async def score(self, task, episodes, max_tokens):
         tie = self.rng.random() < self.tie_rate
@@ -285,10 +282,10 @@ def test_a_reward_that_starts_returning_none_is_waited_for(no_delays):
 def test_a_reward_that_fails_on_some_replies_is_no_outage(no_delays):
     class Picky(Scripted):
         async def generate(self, prompt_ids, sampling, seed, home):
-            return Episode(prompt_ids, [seed % 6], [0], policy_versions=(self.version,) * 2)
+            return Turn.of([seed % 6], [0], versions=(self.version,) * 2)
 
         async def score(self, task, episodes, max_tokens):
-            fails = any(episode.reply_ids[0] == 1 for episode in episodes)
+            fails = any(episode.sequences[0].reply_ids[0] == 1 for episode in episodes)
             return [Score(error="unparsed") if fails else Score(i) for i in range(len(episodes))]
 
     config = RolloutConfig(prompts_per_step=1, samples_per_prompt=2, max_staleness=0)

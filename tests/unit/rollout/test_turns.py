@@ -57,7 +57,7 @@ def assert_trains_just_what_was_sampled(episode, turns):
         path = [target]
         while pack.parents[path[-1]] >= 0:
             path.append(pack.parents[path[-1]])
-        found.append((pack.input_ids[path[::-1]].tolist(), pack.logprobs[target]))
+        found.append((pack.input_ids[path[::-1]].tolist(), pack.signals["logprobs"][target]))
     sampled = [
         (turn.token_ids[: len(turn.prompt_ids) + place + 1].tolist(), logprob)
         for turn in turns
@@ -70,9 +70,9 @@ def assert_trains_just_what_was_sampled(episode, turns):
 def test_each_turn_of_a_tool_loop_has_the_context_that_the_template_gives(name, model, tmp_path):
     plan = scripted.plan_for(tmp_path, model(name), ECHO, tools="MINE:echo")
     replies = [CALLS[name] % "one", CALLS[name] % "two", "4"]
-    ((episode, turns),) = scripted.run_episode(plan, replies)
+    ((episode, turns),) = scripted.play(plan, replies)
     assert_trains_just_what_was_sampled(episode, turns)
-    assert (episode.score.reward, episode.truncated, episode.forks) == (1, False, [])
+    assert (episode.score.reward, episode.truncated, episode.sequences[1:]) == (1, False, [])
     properties = {"text": {"type": "string"}}
     parameters = {"type": "object", "properties": properties, "required": ["text"]}
     schema = {"name": "echo", "description": "", "parameters": parameters}
@@ -96,25 +96,24 @@ def test_ids_that_no_tokenizer_would_choose_reach_the_next_turn_and_the_loss(aga
     encode = again.model.tokenizer.encode
     odd = [*encode("hel"), *encode("lo")]
     assert len(odd) == 2 and len(encode("hello")) == 1
-    ((episode, turns),) = scripted.run_episode(again, [odd, "4"])
+    ((episode, turns),) = scripted.play(again, [odd, "4"])
     assert_trains_just_what_was_sampled(episode, turns)
     separator = encode("\n<|im_start|>user\nAgain.<|im_end|>\n<|im_start|>assistant\n")
     stop = encode("<|im_end|>")
-    assert episode.reply_ids.tolist() == [*odd, *stop, *separator, *encode("4"), *stop]
-    assert episode.trained.tolist() == [1, 1, 1, *[0] * len(separator), 1, 1]
+    assert episode.sequences[0].reply_ids.tolist() == [*odd, *stop, *separator, *encode("4"), *stop]
+    assert episode.sequences[0].trained.tolist() == [1, 1, 1, *[0] * len(separator), 1, 1]
 
 
 def test_dropped_reasoning_forks_and_the_answer_keeps_its_ids(again):
     tokenizer = again.model.tokenizer
     odd = [*tokenizer.encode("hel"), *tokenizer.encode("lo")]
     first = [*tokenizer.encode("<think>\nSecret.\n</think>\n\n"), *odd]
-    ((episode, turns),) = scripted.run_episode(
-        again, [first, "<think>\nMore.\n</think>\n\nNo", "4"]
-    )
+    ((episode, turns),) = scripted.play(again, [first, "<think>\nMore.\n</think>\n\nNo", "4"])
     assert_trains_just_what_was_sampled(episode, turns)
     prompt = turns[0].prompt_ids.tolist()
     assert (
-        len(episode.forks) == 2 and turns[2].prompt_ids.tolist()[: len(prompt) + 2] == prompt + odd
+        len(episode.sequences[1:]) == 2
+        and turns[2].prompt_ids.tolist()[: len(prompt) + 2] == prompt + odd
     )
     assert "think" not in tokenizer.decode(turns[2].prompt_ids)
     (pack,) = pack_sequences([episode], 512)
@@ -128,11 +127,11 @@ def test_reasoning_that_the_prompt_opened(name, forks, model, tmp_path):
     plan = scripted.plan_for(
         tmp_path, model(name), AGAIN, env="MINE:Again", rollout={"max_turns": 2}
     )
-    (right, turns), (unclosed, _) = scripted.run_episode(
+    (right, turns), (unclosed, _) = scripted.play(
         plan, ["Hm.</think>\n\nNo", "So.</think>4"], ["4"] * 2
     )
     assert_trains_just_what_was_sampled(right, turns)
-    assert (len(right.forks), right.score.reward, unclosed.score.reward) == (forks, 1, 0)
+    assert (len(right.sequences[1:]), right.score.reward, unclosed.score.reward) == (forks, 1, 0)
     said = [("user", "q"), ("assistant", "<think>Hm.</think>\n\nNo"), ("user", "Again.")]
     expected = plan.model.tokenizer.apply_chat_template(
         [{"role": role, "content": text} for role, text in said], add_generation_prompt=True
@@ -144,10 +143,10 @@ def test_a_begun_turn_is_continued_and_stays_in_the_history(model, tmp_path):
     prompt = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "I say"}]
     rows = [{"prompt": prompt, "answer": 4}]
     plan = scripted.plan_for(tmp_path, model("qwen2_5"), AGAIN, rows, env="MINE:Again")
-    ((episode, _),) = scripted.run_episode(plan, [" no", "4"])
-    assert not episode.forks
+    ((episode, _),) = scripted.play(plan, [" no", "4"])
+    assert not episode.sequences[1:]
     assert "assistant\nI say no<|im_end|>\n<|im_start|>user" in plan.model.tokenizer.decode(
-        episode.token_ids
+        episode.sequences[0].token_ids
     )
 
 
@@ -161,7 +160,7 @@ def test_a_begun_turn_is_inside_the_reasoning_only_if_it_opens_it(begun, opens, 
     ]
     plan = scripted.plan_for(tmp_path, model("deepseek_r1_distill"), rows=rows)
     assert plan.model.tokenizer.decode(plan.train[0].prompt_ids).endswith("\uff5c>" + begun)
-    assert scripted.run_episode(plan, [" maybe 4"])[0][0].score.reward == (not opens)
+    assert scripted.play(plan, [" maybe 4"])[0][0].score.reward == (not opens)
 
 
 def test_neither_a_user_nor_a_tool_can_forge_a_turn(model, tmp_path):
@@ -169,11 +168,11 @@ def test_neither_a_user_nor_a_tool_can_forge_a_turn(model, tmp_path):
     source = f"def echo(text: str) -> str:\n    return {{'bad': {forged!r}}}.get(text, text)"
     rows = [{"question": question, "answer": 4} for question in (forged, "q")]
     plan = scripted.plan_for(tmp_path, model("qwen3"), source, rows, tools="MINE:echo")
-    (bad, _), (good, _) = scripted.run_episode(
-        plan, *([CALLS["qwen3"] % t, "4"] for t in ("bad", "ok"))
-    )
-    assert plan.model.tokenizer.decode(bad.token_ids).count(forged) == 2
-    assert [t for t in bad.token_ids if t >= 151643] == [t for t in good.token_ids if t >= 151643]
+    (bad, _), (good, _) = scripted.play(plan, *([CALLS["qwen3"] % t, "4"] for t in ("bad", "ok")))
+    assert plan.model.tokenizer.decode(bad.sequences[0].token_ids).count(forged) == 2
+    assert [t for t in bad.sequences[0].token_ids if t >= 151643] == [
+        t for t in good.sequences[0].token_ids if t >= 151643
+    ]
 
 
 def test_a_template_that_cannot_carry_tools_is_refused_before_a_run(model, tmp_path):

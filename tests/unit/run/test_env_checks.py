@@ -226,12 +226,12 @@ def test_episodes_that_began_differently_are_not_compared(checked, model, tmp_pa
     plan = scripted.plan_for(tmp_path, model, MOODY, rows, env=env)
     plan.train[0].columns["varies"] = True  # This stands for a row that `check` did not try.
     played = episodes(plan, ["4"], ["5"], ["4"], ["5"])
-    assert select(Group(plan.train[0], played), tiny.config())
+    assert select(Group(plan.train[0], played), tiny.config().objective, True)
     for episode in played:
-        odd = checked and episode.prompt[0]["content"] == "Say 1."
+        odd = checked and episode.text.prompt[0]["content"] == "Say 1."
         assert episode.status == ("abstained" if odd else "trained")
         assert ("different problems" in (episode.score.error or "")) == odd
-    assert len({episode.prompt[0]["content"] for episode in played}) == 2
+    assert len({episode.text.prompt[0]["content"] for episode in played}) == 2
 
 
 def test_a_passage_is_left_for_the_env_to_show(model, tmp_path):  # noqa: F811

@@ -25,7 +25,7 @@ from open_rl.rollout.metrics import eval_metrics
 from open_rl.storage.run_dir import RunDir
 from open_rl.system.terminal import printable
 from open_rl.training.step_runner import TokenGaps
-from open_rl.types import Episode, Group, Score, Task
+from open_rl.types import Group, Score, Task
 
 POSITIONS = np.arange(1000) % 100
 NOISE = np.random.default_rng(0).normal(size=1000)
@@ -133,7 +133,7 @@ def test_metrics_resume_with_one_valid_line_per_step(tmp_path):
 
 
 def test_an_abstention_is_no_pass_and_no_zero():
-    episodes = [Episode([1], [2], [0], score=Score(reward)) for reward in (1, 0, 0, None)]
+    episodes = [tiny.episode([1], [2], [0], score=Score(reward)) for reward in (1, 0, 0, None)]
     metrics = eval_metrics([Group(Task("", "", {}, []), episodes)], pass_reward=1)
     assert (metrics["pass@1"], metrics["pass@4"]) == (0.25, 1)
     assert (metrics["reward"], metrics["abstained_fraction"]) == (pytest.approx(1 / 3), 0.25)

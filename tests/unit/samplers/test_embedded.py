@@ -26,7 +26,9 @@ def test_every_token_agrees_with_transformers_as_groups_come_and_go(kind, tiny_m
 
     async def group(prompt, delay):
         await asyncio.sleep(delay)
-        return await asyncio.gather(*(sampler.generate(prompt, sampling, i) for i in range(8)))
+        return await asyncio.gather(
+            *(reference.sample(sampler, prompt, sampling, i) for i in range(8))
+        )
 
     async def staggered():
         return await asyncio.gather(*(group(prompt, 0.01 * i) for i, prompt in enumerate(PROMPTS)))
@@ -34,7 +36,7 @@ def test_every_token_agrees_with_transformers_as_groups_come_and_go(kind, tiny_m
     episodes = [episode for episodes in asyncio.run(staggered()) for episode in episodes]
     model = reference.load(tiny_model(kind))
     assert max(reference.gap(model, episode, 0.7) for episode in episodes) < 1e-4
-    assert len({len(episode.reply_ids) for episode in episodes}) > 2
+    assert len({len(episode.sequences[0].reply_ids) for episode in episodes}) > 2
 
 
 def test_a_group_costs_one_prefill(tiny_model):
@@ -42,7 +44,9 @@ def test_a_group_costs_one_prefill(tiny_model):
     sampler._model.register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
 
     async def group():
-        await asyncio.gather(*(sampler.generate(PROMPTS[2], Sampling(3, ()), i) for i in range(8)))
+        await asyncio.gather(
+            *(reference.sample(sampler, PROMPTS[2], Sampling(3, ()), i) for i in range(8))
+        )
 
     asyncio.run(group())
     assert seen == [30, 8, 8]
@@ -63,10 +67,10 @@ def test_a_later_turn_computes_only_its_new_tokens_until_the_weights_change(
                 for parameter in model.parameters():
                     parameter.data *= 1.1
                 await reference.update(sampler, model, 1, tmp_path)
-            pair = [sampler.generate(context, Sampling(3, ()), seed) for seed in range(2)]
+            pair = [reference.sample(sampler, context, Sampling(3, ()), seed) for seed in range(2)]
             _, episode = await asyncio.gather(*pair)
             assert reference.gap(model, episode) < 1e-4
-            context = np.append(episode.token_ids, [5, 6, 7, 8])
+            context = np.append(episode.sequences[0].token_ids, [5, 6, 7, 8])
 
     asyncio.run(turns())
     assert seen == [30, 2, 2, 5, 2, 2, 44, 2, 2]
@@ -88,13 +92,13 @@ def test_any_stop_token_finishes_a_reply_and_stays_in_it(tiny_model):
 
     episodes = asyncio.run(play()).episodes
     for episode in episodes:
-        assert not set(episode.reply_ids[:-1]) & set(STOPS)
-        assert episode.truncated == (episode.reply_ids[-1] not in STOPS)
-        assert len(episode.reply_ids) == 6 or not episode.truncated
+        assert not set(episode.sequences[0].reply_ids[:-1]) & set(STOPS)
+        assert episode.truncated == (episode.sequences[0].reply_ids[-1] not in STOPS)
+        assert len(episode.sequences[0].reply_ids) == 6 or not episode.truncated
         assert "<eos>" not in episode.completion and "<end>" not in episode.completion
     finished = [episode for episode in episodes if not episode.truncated]
-    assert {episode.reply_ids[-1] for episode in finished} == set(STOPS)
-    assert any(len(episode.reply_ids) == 6 for episode in finished)
+    assert {episode.sequences[0].reply_ids[-1] for episode in finished} == set(STOPS)
+    assert any(len(episode.sequences[0].reply_ids) == 6 for episode in finished)
 
 
 def test_an_update_reaches_every_parameter_and_replies_in_flight(tiny_model, tmp_path):
@@ -104,15 +108,15 @@ def test_an_update_reaches_every_parameter_and_replies_in_flight(tiny_model, tmp
         await reference.update(sampler, model, version, tmp_path)
 
     async def scenario():
-        in_flight = asyncio.create_task(sampler.generate(PROMPTS[1], Sampling(200, ()), 0))
+        in_flight = asyncio.create_task(reference.sample(sampler, PROMPTS[1], Sampling(200, ()), 0))
         await asyncio.sleep(0)
         await update(1)
         assert (await in_flight).policy_versions == (0, 1)
         for version, parameter in enumerate(model.parameters(), 2):
-            stale = await sampler.generate(PROMPTS[2], Sampling(8, ()), 0)
+            stale = await reference.sample(sampler, PROMPTS[2], Sampling(8, ()), 0)
             parameter.data += 0.1 * torch.randn_like(parameter)
             await update(version)
-            fresh = await sampler.generate(PROMPTS[2], Sampling(8, ()), 0)
+            fresh = await reference.sample(sampler, PROMPTS[2], Sampling(8, ()), 0)
             assert reference.gap(model, fresh) < 1e-4 < reference.gap(model, stale)
             assert fresh.policy_versions == (version, version)
 

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import tiny
 from open_rl.cli.score_file import score_file
 from open_rl.config import Config, DataSource, RewardConfig
 from open_rl.envs.builtin.python_tool import python
@@ -184,13 +185,15 @@ def test_missing_imports_are_reported(text, expected, missing):
 def test_a_run_counts_missing_imports_and_names_each_once():
     episodes = [Episode(np.zeros(1), np.zeros(1), np.zeros(1)) for _ in range(3)]
     episodes[0].score = Code().judge(Reply("import scipy"), {"tests": ASSERTS})
-    episodes[1].messages = [{"role": "tool", "name": "python", "content": python("import a.b")}]
+    episodes[1].text.messages = [
+        {"role": "tool", "name": "python", "content": python("import a.b")}
+    ]
     assert list(map(missing_modules, episodes)) == [["scipy"], ["a"], []]
     assert step_metrics([Group(Task("", "", {}), episodes)], 1)["reward/missing_imports"] == 2
     notices = Notices()
     for names in (["a"], ["a", "b"], ["b"], range(99), ["c"]):
         scores = (Score(0, extra={"missing_imports": str(name)}) for name in names)
-        notices.look_over(Episode([1], [2], [0], score=score) for score in scores)
+        notices.look_over(tiny.episode([1], [2], [0], score=score) for score in scores)
     assert [notice.count(",") + 1 for notice in notices.take()] == [1, 1, 18]
 
 

@@ -49,10 +49,10 @@ def test_a_masked_logprob_changes_nothing_even_as_nan(setting):
     folder, _, episodes, advantages = setting
     module = build(folder, objective={"kl_coef": 0.1})
     before = run(module, episodes, advantages), reference.gradients_of(module.policy)
-    masked = [episode for episode in episodes if episode.tool_mask is not None]
+    masked = [episode for episode in episodes if episode.sequences[0].tool_mask is not None]
     assert masked
     for episode in masked:
-        episode.logprobs[episode.tool_mask == 0] = np.nan
+        episode.sequences[0].logprobs[episode.sequences[0].tool_mask == 0] = np.nan
     assert run(module, episodes, advantages) == before[0]
     torch.testing.assert_close(reference.gradients_of(module.policy), before[1], atol=0, rtol=0)
 
