@@ -1,8 +1,6 @@
-"""Hugging Face models as OLMo-core transformers that read packs."""
+"""Hugging Face models as OLMo-core transformers that score packs of token trees.
 
-# The head holds this many logits at once on a CPU, which wants them near its cache.
-CPU_CHUNK_LOGITS = 2**21
-# On a GPU it holds this many for each token, so that short packs take little memory.
-GPU_CHUNK_WORDS = 8192
-# Weights are gathered and sent this many bytes at a time, where memory allows.
-BUCKET_BYTES = 2**30
+The package takes a model's folder or Hub name. It gives a `ModelSource` (the config and tokenizer)
+and a `Policy`, which turns a pack into the logprob and entropy of each trained token. It also
+converts the policy's weights back to Hugging Face's names, for samplers and for exports.
+"""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from olmo_core.nn.lm_head import LMHead
 
-from open_rl.model import CPU_CHUNK_LOGITS, GPU_CHUNK_WORDS
 from open_rl.model.compiling import any_length, compiled_for_any_length
+from open_rl.model.constants import CPU_CHUNK_LOGITS, GPU_CHUNK_VOCAB
 from open_rl.model.onednn import product
 from open_rl.packing.packs import TILE
 
@@ -121,7 +121,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 def _chunks(labels: torch.Tensor, weight: torch.Tensor) -> list[slice]:
     on_cpu = TILE * math.ceil(CPU_CHUNK_LOGITS / max(1, len(labels)) / TILE)
-    size = GPU_CHUNK_WORDS if weight.is_cuda else on_cpu
+    size = GPU_CHUNK_VOCAB if weight.is_cuda else on_cpu
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 

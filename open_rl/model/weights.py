@@ -9,7 +9,7 @@ from olmo_core.distributed.utils import get_full_tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from open_rl.errors import ModelError, listing
-from open_rl.model import BUCKET_BYTES
+from open_rl.model.constants import BUCKET_BYTES
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.lora import fingerprint, initial_adapters, is_adapter, merged
 from open_rl.model.policy import Policy

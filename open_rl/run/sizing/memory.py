@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from open_rl.config import Precision
-from open_rl.model import BUCKET_BYTES, GPU_CHUNK_WORDS
+from open_rl.model.constants import BUCKET_BYTES, GPU_CHUNK_VOCAB
 from open_rl.model.source import ModelSource
 from open_rl.run.plan import Plan
 
@@ -142,7 +142,7 @@ def trainer_bytes(plan: Plan, sizing: TrainerSizing) -> int:
     # more is lost to the gaps between what the blocks keep.
     kept = layers - recomputed
     per_token = (max(kept, 1) + 2) * block + recomputed * width * config.hidden_size
-    per_token += GPU_CHUNK_WORDS * (6 if sizing.compile else 20)
+    per_token += GPU_CHUNK_VOCAB * (6 if sizing.compile else 20)
     passes = sizing.pack_length * per_token
     table, shards = config.vocab_size * config.hidden_size, sizing.shard_degree or 1
     if not plan.config.lora:  # Each pack makes new gradients of the head and of the embeddings.

@@ -11,7 +11,7 @@ from open_rl.cluster.gpus import require_usable_gpus
 from open_rl.cluster.placement import require_whole_copies
 from open_rl.config import ResourcesConfig
 from open_rl.errors import ConfigError
-from open_rl.model import BUCKET_BYTES
+from open_rl.model.constants import BUCKET_BYTES
 from open_rl.packing.packs import PACK_COST_TOKENS, TILE
 from open_rl.run.plan import Plan
 from open_rl.run.sizing.memory import (

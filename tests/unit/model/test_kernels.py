@@ -76,7 +76,7 @@ def compiled(tiny_model, tmp_path, monkeypatch):
     deep = {"num_hidden_layers": 10, "layer_types": settings["layer_types"] * 5, "vocab_size": 700}
     monkeypatch.setitem(tiny.KINDS, "olmo3-deep", tiny.KINDS["olmo3"] | deep)
     monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 2**15)
-    monkeypatch.setattr(head, "GPU_CHUNK_WORDS", 256)
+    monkeypatch.setattr(head, "GPU_CHUNK_VOCAB", 256)
     folder = tiny.save_model("olmo3-deep", tmp_path)
 
     def build(device, lora=None, **objective):
