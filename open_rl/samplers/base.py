@@ -58,7 +58,7 @@ class Sampler(Protocol):
     def health(self) -> Health: ...
 
     async def generate(
-        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
+        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, affinity: ActorAffinity
     ) -> Turn:
         """One reply, with its stop token if it has one."""
 

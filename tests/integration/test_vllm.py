@@ -85,9 +85,9 @@ async def check_updates(pool, plan, device, folder):
     model, prompt = reference.load(plan.model.folder), plan.train[0].prompt_ids
     assert len(prompt) > 32
 
-    async def gap(context=prompt, home=None):
+    async def gap(context=prompt, affinity=None):
         episode = await reference.sample(
-            pool, context, Sampling(4, (), 0.7), 0, home or ActorAffinity()
+            pool, context, Sampling(4, (), 0.7), 0, affinity or ActorAffinity()
         )
         return reference.gap(model, episode, 0.7)
 
@@ -98,12 +98,12 @@ async def check_updates(pool, plan, device, folder):
         await reference.update(pool, model, version, folder, device)
         assert await gap() < 1e-3
 
-    home, history, version = ActorAffinity(), np.tile(prompt, 2)[:66], version + 1
-    await gap(history, home)
+    affinity, history, version = ActorAffinity(), np.tile(prompt, 2)[:66], version + 1
+    await gap(history, affinity)
     for parameter in model.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
     await reference.update(pool, model, version, folder, device)
-    assert await gap(history, home) > 1e-3  # It did not compute its history again.
+    assert await gap(history, affinity) > 1e-3  # It did not compute its history again.
     assert await gap(history) < 1e-3
 
     replies = [

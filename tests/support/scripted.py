@@ -37,7 +37,7 @@ class Script:
     def __init__(self, plan, replies):
         self._tokenizer, self._replies, self.turns = plan.model.tokenizer, iter(replies), []
 
-    async def generate(self, context, sampling, seed, home):
+    async def generate(self, context, sampling, seed, affinity):
         reply = next(self._replies)
         ids = (
             self._tokenizer.encode(reply, add_special_tokens=False)

@@ -78,7 +78,7 @@ class EmbeddedSampler:
         prompt_ids: np.ndarray,
         sampling: Sampling,
         seed: int,
-        home: ActorAffinity | None = None,
+        affinity: ActorAffinity | None = None,
     ) -> Turn:
         request = _Request(asyncio.get_running_loop().create_future(), np.random.default_rng(seed))
         self._waiting[tuple(prompt_ids.tolist()), sampling].append(request)

@@ -69,18 +69,18 @@ class ActorPool:
         return Health(starting, blank, tuple(self._losses), serving=bool(self._serving()))
 
     async def generate(
-        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, home: ActorAffinity
+        self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, affinity: ActorAffinity
     ) -> Turn:
         while True:
             while not (serving := self._serving()):
                 async with self._changed:
                     await self._changed.wait()
-            if home.actor not in serving:
-                home.actor = min(serving, key=lambda actor: actor.requests)
-                home.version = home.actor.version
-                self._up.sort(key=lambda actor: actor is home.actor)  # Ties go round.
+            if affinity.actor not in serving:
+                affinity.actor = min(serving, key=lambda actor: actor.requests)
+                affinity.version = affinity.actor.version
+                self._up.sort(key=lambda actor: actor is affinity.actor)  # Ties go round.
             with suppress(Lost):
-                return await home.actor.generate(prompt_ids, sampling, home.version)
+                return await affinity.actor.generate(prompt_ids, sampling, affinity.version)
 
     async def sample_unchecked(
         self, prompt_ids: np.ndarray, sampling: Sampling, count: int

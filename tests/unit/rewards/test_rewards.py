@@ -197,7 +197,7 @@ def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuf
     class Oracle:
         version = 0
 
-        async def generate(self, prompt_ids, sampling, seed, home):
+        async def generate(self, prompt_ids, sampling, seed, affinity):
             await asyncio.sleep(seed % 10 / 1000)
             number = int("".join(filter(str.isdigit, tokenizer.decode(prompt_ids))))
             ids = [*tokenizer.encode(str(number**2), add_special_tokens=False), tiny.EOS]

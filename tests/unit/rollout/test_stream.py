@@ -35,7 +35,7 @@ class Scripted:
         self.started = self.running = self.most_running = 0
         self.notices = []
 
-    async def generate(self, prompt_ids, sampling, seed, home):
+    async def generate(self, prompt_ids, sampling, seed, affinity):
         first, length = self.version, min(self.rng.geometric(0.1), sampling.max_tokens)
         self.started, self.running = self.started + 1, self.running + 1
         self.most_running = max(self.most_running, self.running)
@@ -281,7 +281,7 @@ def test_a_reward_that_starts_returning_none_is_waited_for(no_delays):
 
 def test_a_reward_that_fails_on_some_replies_is_no_outage(no_delays):
     class Picky(Scripted):
-        async def generate(self, prompt_ids, sampling, seed, home):
+        async def generate(self, prompt_ids, sampling, seed, affinity):
             return Turn.of([seed % 6], [0], versions=(self.version,) * 2)
 
         async def score(self, task, episodes, max_tokens):

@@ -26,9 +26,9 @@ async def update(pool, version):
     await pool.resume(version)
 
 
-def group(pool, prompt, size=4, home=None):
-    home, ids = home or ActorAffinity(), np.array([prompt])
-    return asyncio.gather(*(pool.generate(ids, Sampling(1, ()), 0, home) for _ in range(size)))
+def group(pool, prompt, size=4, affinity=None):
+    affinity, ids = affinity or ActorAffinity(), np.array([prompt])
+    return asyncio.gather(*(pool.generate(ids, Sampling(1, ()), 0, affinity) for _ in range(size)))
 
 
 async def hang(body):
@@ -50,20 +50,20 @@ async def test_groups_are_spread_and_each_stays_on_one_actor():
 async def test_a_group_keeps_its_cache_through_updates_until_it_has_to_move():
     async with pool_of(1) as (pool, (servers,)):
 
-        async def turn(home):
-            (episode,) = await group(pool, 1, 1, home)
+        async def turn(affinity):
+            (episode,) = await group(pool, 1, 1, affinity)
             return episode.policy_versions, servers[-1].salts.pop().split("-")[1]
 
-        home = ActorAffinity()
+        affinity = ActorAffinity()
         await update(pool, 3)
-        assert await turn(home) == ((3, 3), "3")
+        assert await turn(affinity) == ((3, 3), "3")
         await update(pool, 4)
-        assert await turn(home) == ((3, 4), "3")
+        assert await turn(affinity) == ((3, 4), "3")
         assert await turn(ActorAffinity()) == ((4, 4), "4")
         await servers[0].die()
         await until(lambda: pool.health().wants_weights)
         await update(pool, 5)
-        assert await turn(home) == ((5, 5), "5")
+        assert await turn(affinity) == ((5, 5), "5")
 
 
 @pytest.mark.parametrize("fault", ["dies", "hangs", "errs", "has other weights"])

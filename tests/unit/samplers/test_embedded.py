@@ -83,14 +83,14 @@ def test_any_stop_token_finishes_a_reply_and_stays_in_it(tiny_model):
         async def score(self, task, episodes, max_tokens):
             return [Score() for _ in episodes]
 
-    async def play():
+    async def run_group():
         sampler, sampling = EmbeddedSampler(source), Sampling(6, source.stop_ids)
         group_runner = tiny.group_runner(
             sampler, Unscored(), sampling, 400, requests=1, chat=source.chat
         )
         return await (await group_runner.start(Task("", "", {}, PROMPTS[1]), [0]))
 
-    episodes = asyncio.run(play()).episodes
+    episodes = asyncio.run(run_group()).episodes
     for episode in episodes:
         assert not set(episode.sequences[0].reply_ids[:-1]) & set(STOPS)
         assert episode.truncated == (episode.sequences[0].reply_ids[-1] not in STOPS)
