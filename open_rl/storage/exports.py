@@ -29,7 +29,7 @@ class Exporter:
     def __enter__(self) -> Self:
         remove_partial_folders(self._run_dir.path, self._run_dir.hf.name)
         remove_partial_folders(self._run_dir.exports, "step*")
-        newest = max(self._run_dir.saved_checkpoints(), default=0)
+        newest = self._run_dir.newest_step()
         if (exported := max(self._exported(), default=0)) > newest:
             raise RunDirError(
                 f"run_dir: {self._run_dir.exports} holds step{exported}, which this run has not "

@@ -62,6 +62,10 @@ class RunDir:
         steps = {path.name.removeprefix("step"): path for path in self.checkpoints.glob("step*/")}
         return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
 
+    def newest_step(self) -> int:
+        """Return the step of the newest checkpoint, or 0 if there is none."""
+        return max(self.saved_checkpoints(), default=0)
+
     def require_intact_checkpoint(self) -> None:
         """Verify the checkpoint from which the run would resume, if there is one."""
         *older, newest = [None, *self.saved_checkpoints().values()]
@@ -129,7 +133,7 @@ class RunDir:
                 )
             return
         self.require_known_format()
-        if not (checkpoints := self.saved_checkpoints()):
+        if not self.saved_checkpoints():
             if self.hf.exists():
                 raise RunDirError(
                     f"run_dir: {self.path} holds a finished model but no checkpoint to resume "
@@ -138,8 +142,8 @@ class RunDir:
             return
         old, new = (c.model_dump(exclude=_MAY_CHANGE) for c in (load_config(self.config), config))
         changes = list(differences(old, new))
-        if config.steps < max(checkpoints):
-            changes.append(f"steps is {config.steps}, but the run is at step {max(checkpoints)}")
+        if config.steps < (step := self.newest_step()):
+            changes.append(f"steps is {config.steps}, but the run is at step {step}")
         if changes:
             raise RunDirError(
                 f"run_dir: {self.path} holds a run with other settings. Restore them to resume "
