@@ -22,6 +22,12 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def require_unique(names: list[str], fix: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"two entries are called {name!r}; {fix}")
+
+
 def refuse_secret(key: str, text: str) -> None:
     if _SECRET_KEY.search(key) or _SECRET_TEXT.match(text):
         raise ValueError(f"{key} would be saved with the run; keep secrets in the environment")

@@ -1,0 +1,86 @@
+"""The sections that say which rows a run reads, and how they become prompts."""
+
+import re
+from pathlib import PurePath
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from open_rl.config.section import Options, Section, Text, as_list, require_unique
+
+
+class DataSource(Section):
+    path: Text
+    name: Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")] | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    # From the name that is read to the name that the rows have. None hides a column.
+    columns: dict[Text, Text | None] = {}
+    limit: PositiveInt | None = None
+    weight: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        path = "seeds" if self.path.startswith("seeds:") else self.path
+        # A glob is named by what comes before its first wildcard, and a revision is left out.
+        path = re.sub(r"[-_./]*[*?].*", "", path)
+        path = re.sub(r"^(hf://datasets/[^/]+/[^/@]+)@[^/]+", r"\1", path)
+        return self.name or PurePath(path.removesuffix(".gz")).stem or "data"
+
+
+class DataConfig(Section):
+    train: Annotated[list[DataSource], BeforeValidator(as_list)] = []
+    eval: list[DataSource] = []
+    system_prompt: Text | None = None
+    wrap_prompts: bool = False
+    max_prompt_tokens: PositiveInt | None = None
+    skip_long_prompts: bool = False
+    skip_bad_rows: bool = False
+
+    @field_validator("train")
+    @classmethod
+    def _all_weighted_or_none(cls, sources: list[DataSource]) -> list[DataSource]:
+        if len({source.weight is None for source in sources}) > 1:
+            raise ValueError("a weight is a share of the prompts, so give every source one")
+        return sources
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _from_names(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not value.keys() & DataSource.model_fields.keys():
+            return [
+                {"name": name, **(entry if isinstance(entry, dict) else {"path": entry})}
+                for name, entry in value.items()
+            ]
+        return as_list(value)
+
+    @field_validator("eval")
+    @classmethod
+    def _unique(cls, sets: list[DataSource]) -> list[DataSource]:
+        require_unique([source.label for source in sets], "give each a `name`")
+        if any(source.weight for source in sets):
+            raise ValueError("an eval set takes no weight, since each is reported by itself")
+        return sets
+
+
+class ChatConfig(Section):
+    template: Text | None = None
+    options: Options = {}
+
+
+class CurriculumConfig(Section):
+    retire_after: PositiveInt = 2
+    solved_reward: float | None = None

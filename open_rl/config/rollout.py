@@ -1,0 +1,85 @@
+"""The sections that say how episodes are sampled and scored, in training and in evaluation."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from open_rl.config.section import Named, Options, Section, Text, as_list
+
+
+class RewardConfig(Named):
+    name: Text
+    weight: float = 1.0
+    datasets: Annotated[list[Text], BeforeValidator(as_list)] = []
+    options: Options = {}
+    timeout: PositiveFloat | None = None
+    workers: PositiveInt | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+class EnvConfig(Named):
+    name: Text | None = None
+    options: Options = {}
+    workers: PositiveInt = 1
+    max_episodes: PositiveInt = 1024
+    check_same_problem: bool = True
+
+
+class SandboxConfig(Section):
+    packages: Annotated[list[Text], BeforeValidator(as_list)] = []
+
+
+class RolloutConfig(Section):
+    prompts_per_step: PositiveInt = 8
+    samples_per_prompt: PositiveInt = 16
+    max_tokens: PositiveInt = 512
+    max_turn_tokens: PositiveInt | None = None
+    max_turns: PositiveInt = 10
+    max_seconds: PositiveFloat = 300.0
+    max_tool_characters: PositiveInt = 4000
+    # vLLM raises lower temperatures to 0.01, which the loss would not know, and refuses higher.
+    temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
+    max_staleness: NonNegativeInt = 4
+    drop_equal_rewards: bool = True
+    refill: NonNegativeInt = 4
+    max_empty_steps: PositiveInt = 10
+    stall_timeout: PositiveFloat | None = None
+    retry_seconds: NonNegativeFloat = 180.0
+    save_every: PositiveInt | None = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_reshaped_sampling(cls, value: Any) -> Any:
+        for key in value if isinstance(value, dict) else ():
+            if key in ("top_p", "top_k", "min_p") or str(key).endswith("_penalty"):
+                raise ValueError(
+                    f"{key} makes the sampler's distribution differ from the one the loss "
+                    "assumes, so training does not take it (eval takes top_p and top_k)"
+                )
+        return value
+
+
+def pass_at_sizes(samples: int) -> list[int]:
+    """Each k for which an evaluation gives pass@k."""
+    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+
+class EvalConfig(Section):
+    every: PositiveInt | None = 50
+    samples_per_prompt: PositiveInt = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0
+    max_tokens: PositiveInt | None = None
+    pass_reward: float = 1.0

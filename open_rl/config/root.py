@@ -1,0 +1,158 @@
+"""The whole config, and the checks that span several of its sections."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from open_rl.config.data import ChatConfig, CurriculumConfig, DataConfig
+from open_rl.config.launch import BeakerConfig, SlurmConfig
+from open_rl.config.objective import ObjectiveConfig, TeacherConfig
+from open_rl.config.resources import ActorConfig, ResourcesConfig
+from open_rl.config.rollout import (
+    EnvConfig,
+    EvalConfig,
+    RewardConfig,
+    RolloutConfig,
+    SandboxConfig,
+    pass_at_sizes,
+)
+from open_rl.config.section import Section, Text, as_list, require_unique
+from open_rl.config.training import (
+    CheckpointConfig,
+    LoraConfig,
+    OptimConfig,
+    SFTConfig,
+    TrainerConfig,
+    WandbConfig,
+)
+from open_rl.errors import nearest
+
+
+class Config(Section):
+    model: Text
+    run_dir: Text | None = None
+    steps: PositiveInt = 200
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    data: DataConfig
+    chat: ChatConfig = ChatConfig()
+    reward: Annotated[list[RewardConfig], BeforeValidator(as_list)] = []
+    tools: Annotated[list[Text], BeforeValidator(as_list)] = []
+    env: EnvConfig = EnvConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    teacher: TeacherConfig | None = None
+    curriculum: CurriculumConfig | None = None
+    sft: SFTConfig = SFTConfig()
+    lora: LoraConfig | None = None
+    optim: OptimConfig = OptimConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    actor: ActorConfig = ActorConfig()
+    resources: ResourcesConfig = ResourcesConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    wandb: WandbConfig | None = None
+    slurm: SlurmConfig = SlurmConfig()
+    beaker: BeakerConfig = BeakerConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapters_learn_faster(cls, value: Any) -> Any:
+        adapted = isinstance(value, dict) and value.get("lora") is not None
+        if adapted and isinstance(optim := value.get("optim", {}), dict):
+            return {**value, "optim": {"lr": 1e-5, **optim}}
+        return value
+
+    @field_validator("reward")
+    @classmethod
+    def _unique(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        for_all = [reward.label for reward in rewards if not reward.datasets]
+        require_unique(for_all, "rename one function")
+        for label in {reward.label for reward in rewards}:
+            same = [reward for reward in rewards if reward.label == label]
+            datasets = [name.lower() for reward in same for name in reward.datasets]
+            if (datasets and label in for_all) or len(set(datasets)) < len(datasets):
+                raise ValueError(f"two entries called {label!r} cover the same rows")
+        return rewards
+
+    @model_validator(mode="after")
+    def _sft_samples_nothing(self) -> Self:
+        keys = ("reward", "env", "teacher", "curriculum")
+        unused = [key for key in keys if getattr(self, key) not in (None, [], EnvConfig())]
+        if self.supervised and unused:
+            raise ValueError(f"objective sft samples nothing, so it takes no `{unused[0]}`")
+        if not self.supervised and self.sft != SFTConfig():
+            raise ValueError("the `sft` section needs `objective: sft`")
+        return self
+
+    @model_validator(mode="after")
+    def _has_something_to_learn_from(self) -> Self:
+        objective, rollout = self.objective, self.rollout
+        if not (objective.uses_rewards or self.teacher):
+            raise ValueError("objective: it ignores rewards, so it needs a `teacher`")
+        keeps_all = self.teacher or not rollout.drop_equal_rewards
+        needs_no_group = not objective.uses_rewards or (":" in objective.advantages and keeps_all)
+        if rollout.samples_per_prompt == 1 and not needs_no_group:
+            raise ValueError(
+                "rollout.samples_per_prompt: a reply needs another to be compared with"
+            )
+        if objective.minibatches > (
+            samples := rollout.prompts_per_step * rollout.samples_per_prompt
+        ):
+            raise ValueError(f"objective.minibatches: a step has only {samples} samples")
+        return self
+
+    @model_validator(mode="after")
+    def _solved_is_defined(self) -> Self:
+        others = (":" in reward.name or reward.weight != 1 for reward in self.reward)
+        out_of_one = not (len(self.reward) > 1 or self.env.name or any(others))
+        if self.curriculum and self.curriculum.solved_reward is None and not out_of_one:
+            raise ValueError(
+                "curriculum.solved_reward: say which total reward counts as solved. It is 1 by "
+                "default only for a single built-in verifier with no weight"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _best_metric_is_logged(self) -> Self:
+        ks = pass_at_sizes(self.eval.samples_per_prompt)
+        names = ["loss"] if self.supervised else ["reward", *(f"pass@{k}" for k in ks)]
+        names += [f"reward/{reward.label}" for reward in self.reward if reward.name != "auto"]
+        known = [f"eval/{source.label}/{name}" for source in self.data.eval for name in names]
+        if (best := self.checkpoint.best_metric) and best not in known:
+            hint = nearest(best, known) if known else "there is no data.eval"
+            raise ValueError(f"checkpoint.best_metric: no evaluation gives {best}; {hint}")
+        return self
+
+    @property
+    def supervised(self) -> bool:
+        return self.objective.name == "sft"
+
+    @property
+    def sampler(self) -> ActorConfig | None:
+        """The `actor` section, or None in supervised training, which samples nothing."""
+        return None if self.supervised else self.actor
+
+    @property
+    def drops_equal_rewards(self) -> bool:
+        """A teacher has something to say about any reply, so with one no group is dropped."""
+        return self.rollout.drop_equal_rewards and not self.teacher
+
+    @property
+    def interactive(self) -> bool:
+        return bool(self.tools or self.env.name)
+
+    @property
+    def temperature(self) -> float:
+        """By which the loss divides the logits."""
+        return 1.0 if self.supervised else self.rollout.temperature
+
+    @property
+    def eval_max_tokens(self) -> int:
+        return self.eval.max_tokens or self.rollout.max_tokens

@@ -1,0 +1,85 @@
+"""The sections that say how the weights are updated, and how a run is saved and logged."""
+
+import re
+from typing import Annotated, Literal, get_args
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from open_rl.config.section import Section, Text, as_list
+
+Precision = Literal["float32", "bfloat16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 32
+    alpha: PositiveFloat = 32.0
+    targets: Annotated[list[Projection], BeforeValidator(as_list), Field(min_length=1)] = list(
+        get_args(Projection)
+    )
+
+
+class SFTConfig(Section):
+    conversations_per_step: PositiveInt = 64
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: NonNegativeFloat = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    warmup_steps: NonNegativeInt = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+
+
+class TrainerConfig(Section):
+    precision: Precision | None = None
+    pack_length: PositiveInt | None = None
+    compile: bool | None = None
+    activation_checkpointing: bool | None = None
+    offload_optimizer: bool | None = None
+    max_logprob_gap: PositiveFloat | None = None
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt | None = 50
+    keep: PositiveInt | None = 3
+    best_metric: Text | None = None
+    keep_best: PositiveInt = 1
+    background: bool | None = None
+    export_every: PositiveInt | None = None
+    export_dtype: Precision = "float32"
+    copy_to: Text | None = None
+
+    @field_validator("copy_to")
+    @classmethod
+    def _folder_or_bare_url(cls, place: str | None) -> str | None:
+        # OLMo-core cannot list the root of a bucket, so it would seem empty.
+        bare = r"(s3|gs|weka|r2)://[\w.-]+(/[^/?#]+)+/?"
+        if place and re.search(r"^\w+:/|://", place) and not re.fullmatch(bare, place):
+            raise ValueError(
+                "expected a folder, or SCHEME://BUCKET/PREFIX with s3, gs, weka or r2, and no more "
+                "(credentials go in the environment)"
+            )
+        return place
+
+
+class WandbConfig(Section):
+    project: Text = "open-rl"
+    entity: Text | None = None
+    name: Text | None = None
+    group: Text | None = None
+    tags: Annotated[list[str], BeforeValidator(as_list)] = []
+    mode: Literal["online", "offline"] | None = None
+    table_every: PositiveInt | None = 10
