@@ -55,6 +55,37 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def as_config(
+    config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] = ()
+) -> Config:
+    """Return the `Config` that a YAML file, a dict or another `Config` describes.
+
+    :param config: The path of a YAML file, a dict with the same keys, or a `Config`.
+    :param overrides: Settings that replace the config's own, such as ``"optim.lr=3e-6"``.
+    :raises ConfigError: If a setting is wrong. The message names its key.
+    """
+    if isinstance(config, str | Path):
+        return load_config(config, overrides)
+    if isinstance(config, Config) and not overrides:
+        return config
+    if not isinstance(config, dict | Config):
+        raise ConfigError(f"a config is a path, a dict or a Config, not {type(config).__name__}")
+    return validate(Config, _override(_as_yaml_values(config), overrides), "config")
+
+
+def _as_yaml_values(value: Any, depth: int = 0) -> Any:
+    """Return a copy of `value` with text for paths, lists for tuples, and dicts for sections."""
+    if depth > MAX_NESTING:
+        raise ConfigError(f"config: nested deeper than {MAX_NESTING} levels")
+    if isinstance(value, Section):
+        value = {key: item for key, item in value if key in value.model_fields_set}
+    if isinstance(value, dict):
+        return {key: _as_yaml_values(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_yaml_values(item, depth + 1) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -68,6 +99,11 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     settings = parse_yaml(text, str(path))
     if not isinstance(settings, dict):
         raise ConfigError(f"{path}: expected lines of `key: value`")
+    return validate(Config, _override(settings, overrides), str(path))
+
+
+def _override(settings: Any, overrides: Sequence[str]) -> Any:
+    """Return a copy of `settings` with each `key=value` applied, in order."""
     for override in overrides:
         key, equals, value = override.partition("=")
         if not (key and equals):
@@ -80,7 +116,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         elif value.startswith(("[", "{")) or value == "null":
             value = parse_yaml(value, key)
         settings = _with(settings, key.split("."), value)
-    return validate(Config, settings, str(path))
+    return settings
 
 
 def parse_option(text: str) -> Any:
