@@ -1,4 +1,4 @@
-"""Runs every fenced block of README.md and docs/*.md, and follows every link.
+"""Runs every fenced block of README.md, docs/*.md and benchmarks/README.md, and follows every link.
 
 Each page is followed from the top, in a folder of its own. A model, data file, config or
 `runs/NAME` that it names but has not made gets a tiny stand-in. A block is saved as a file if its
@@ -30,7 +30,9 @@ import manual_reader
 from manual import PAGES, ROOT
 from manual_reader import Reader, forked
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize(
+    "page", PAGES, ids=lambda page: str(page.relative_to(ROOT)).removeprefix("docs/")
+)
 
 # A page, some text of one of its blocks, and the test that reads that block from the page.
 RUN_ELSEWHERE = [
