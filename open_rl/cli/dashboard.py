@@ -1,30 +1,20 @@
-"""`open-rl dashboard`."""
+"""`open-rl dashboard` saves a wandb workspace that shows how runs are doing."""
 
-import argparse
 import os
-from collections.abc import Callable
+from argparse import Namespace
 from pathlib import Path
 
+from open_rl.config import WandbConfig
+from open_rl.config.file import load_config
 from open_rl.errors import ActorError, ConfigError
+from open_rl.system.processes import private_folder
 from open_rl.system.terminal import say
+from open_rl.system.worker import Worker
 
 _SECONDS = 15.0  # After 19, wandb would blame its own process for an outage.
 
 
-def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
-    command = add("dashboard", _dashboard)
-    command.add_argument("file", metavar="CONFIG", nargs="?", help="gives project and entity")
-    command.add_argument("--project", metavar="P", help="default: that of wandb.project")
-    command.add_argument("--entity", metavar="E", help="default: your default entity")
-    command.add_argument("--name", metavar="N", default="open-rl", help="default: %(default)s")
-    command.add_argument("--dry-run", action="store_true", help="only print the layout")
-
-
-def _dashboard(args: argparse.Namespace) -> None:
-    """save a wandb workspace that shows how runs are doing"""
-    from open_rl.config import WandbConfig
-    from open_rl.config.file import load_config
-
+def run(args: Namespace) -> None:
     if args.file and "=" in args.file and not Path(args.file).exists():
         raise ConfigError(f"{args.file}: dashboard takes no key=value; use --project and --entity")
     config = (load_config(args.file).wandb if args.file else None) or WandbConfig()
@@ -43,9 +33,6 @@ def _dashboard(args: argparse.Namespace) -> None:
 
 
 def _save(entity: str | None, project: str, name: str) -> tuple[str, bool]:
-    from open_rl.system.processes import private_folder
-    from open_rl.system.worker import Worker
-
     with private_folder() as scratch:
         target, env = "open_rl.report.wandb.dashboard:Dashboard", {"TMPDIR": str(scratch)}
         worker = Worker("wandb", target, log=Path(os.devnull), env=env)

@@ -13,6 +13,7 @@ from multiprocessing import forkserver
 from unittest.mock import patch
 
 from open_rl import cli
+from open_rl.system.library_settings import LIBRARY_SETTINGS
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["open_rl.run.train", "transformers.models.qwen3.modeling_qwen3"])
@@ -20,7 +21,7 @@ _FORKS.set_forkserver_preload(["open_rl.run.train", "transformers.models.qwen3.m
 
 def run(function, *args, **env):
     """As `subprocess.run` with its output captured. The function returns the exit status."""
-    with patch.dict(os.environ, cli._ENVIRONMENT):  # The command sets it before its imports.
+    with patch.dict(os.environ, LIBRARY_SETTINGS):  # The command sets them before its imports.
         forkserver.ensure_running()
     with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
         given = ((out.name, err.name), os.environ | env, function, args)

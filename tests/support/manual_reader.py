@@ -25,6 +25,7 @@ import scripted
 import tiny
 from manual import ROOT
 from open_rl import cli, load_config, make_plan
+from open_rl.cli.parser import parse_args
 from open_rl.cli.summary import describe_plan
 from open_rl.config.file import parse_yaml
 
@@ -188,7 +189,7 @@ class Reader:
             raise AssertionError(f"nothing runs `{line}`; see NOT_RUN in test_manual.py")
 
     def open_rl(self, *words):
-        args, command = cli._parse(words), words[0]
+        args, command = parse_args(words), words[0]
         self._supply(words, runs=command != "init" and "config" not in args)
         if "config" in args:
             config = self._supply_for(args.config, args.overrides)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tiny
-from open_rl.cli.score_file import score_file
+from open_rl.cli.score import score_file
 from open_rl.config import Config, DataSource, RewardConfig
 from open_rl.envs.builtin.python_tool import python
 from open_rl.envs.workers.host import EnvHost

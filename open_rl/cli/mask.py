@@ -1,6 +1,7 @@
 """`open-rl mask`: shows which tokens of each conversation supervised training would train."""
 
 import json
+from argparse import Namespace
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -9,22 +10,29 @@ import numpy as np
 from rich.text import Text
 
 from open_rl.chat.template import Chat
-from open_rl.config import DataConfig, DataSource
+from open_rl.cli.data_file import data_source
+from open_rl.config import ChatConfig, DataConfig
+from open_rl.config.file import parse_option, validate
 from open_rl.data.screening import SourceRows
 from open_rl.data.tasks import TaskReader
 from open_rl.errors import refuse_bad_rows
+from open_rl.model.source import open_chat
 from open_rl.system.terminal import console, printable
 from open_rl.types import Episode, TokenSequence
 
 
-def show_masks(source: DataSource, chat: Chat, *, as_json: bool) -> None:
-    """Prints nothing if a row is bad, so that line n of the JSON is always row n."""
+def run(args: Namespace) -> None:
+    pairs = (option.partition("=") for option in args.option)
+    options = {key: parse_option(value) for key, _, value in pairs}
+    config = validate(ChatConfig, {"template": args.template, "options": options}, "the arguments")
+    source, chat = data_source(args), open_chat(args.model, config)
     rows = SourceRows(source.path)
     rows.add(TaskReader(chat, DataConfig(), supervised=True).read(source, "train"))
+    # Nothing is printed if any row is bad, so that line n of the JSON is always row n.
     refuse_bad_rows(list(map(str, rows.bad)))
     for task in rows.tasks:
         assert task.demonstration
-        if as_json:
+        if args.json:
             print(json.dumps(_record(chat, task.demonstration)))
         else:
             _show(chat, task.origin, task.demonstration)

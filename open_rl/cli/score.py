@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
 from statistics import fmean
@@ -13,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from open_rl.chat.reasoning import CLOSE, OPEN, unclosed_reasoning
+from open_rl.cli.data_file import data_source
 from open_rl.config import DataConfig, DataSource, RewardConfig
+from open_rl.config.file import parse_yaml, validate
 from open_rl.data import rows
 from open_rl.data.cells import decoded
 from open_rl.data.sources import read_rows
@@ -25,6 +28,12 @@ from open_rl.system.terminal import printable
 from open_rl.types import Episode, Prompt, Score, Task, Turn
 
 _IN_FLIGHT = 256
+
+
+def run(args: Namespace) -> None:
+    given = [parse_yaml(r, "--reward") if r.startswith("{") else r for r in args.reward or ["auto"]]
+    rewards = [validate(RewardConfig, reward, "--reward") for reward in given]
+    score_file(data_source(args), rewards, as_json=args.json)
 
 
 def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: bool) -> None:
