@@ -100,8 +100,8 @@ def writing(path: object) -> Iterator[None]:
     except OpenRLError:
         raise
     except Exception as error:
-        told = re.search(r"\[Errno \d+\] ([^:\n]+)", "".join(traceback.format_exception(error)))
-        cause = told[1] if told else error
+        found = re.search(r"\[Errno \d+\] ([^:\n]+)", "".join(traceback.format_exception(error)))
+        cause = found[1] if found else error
         raise StorageError(f"could not write {path}: {cause}") from error
 
 

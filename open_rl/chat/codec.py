@@ -13,22 +13,24 @@ from open_rl.errors import DataError
 
 MAX_NESTING = 64
 # Begins all that we put in a text to find later. ASCII survives `tojson` and `string`.
-SIGIL = "qz7K"
+SENTINEL_PREFIX = "qz7K"
 # Put inside a control token's spelling, it hides that from the tokenizer, which then drops it.
-_BREAK = f"{SIGIL}breakXv"
+_ESCAPE = f"{SENTINEL_PREFIX}breakXv"
 
 
 class Escaper:
     """Breaks every spelling of the given tokens, in text or in anything made of text."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
-        spellings = [re.escape(token) for token in sorted({SIGIL, *tokens}) if len(token) > 1]
+        spellings = [
+            re.escape(token) for token in sorted({SENTINEL_PREFIX, *tokens}) if len(token) > 1
+        ]
         # A lookahead, so that spellings which overlap are all broken.
         self._start = re.compile(f"(?=(?:{'|'.join(spellings)})).", re.DOTALL)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._start.sub(lambda start: start[0] + _BREAK, value)
+            return self._start.sub(lambda start: start[0] + _ESCAPE, value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list) else value
@@ -60,16 +62,16 @@ class Codec:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Each text begins a sequence."""
-        broken = any(_BREAK in text for text in texts)
-        tokenizer = self._mending if broken else self._plain
+        escaped = any(_ESCAPE in text for text in texts)
+        tokenizer = self._unescaping if escaped else self._plain
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def encode_pieces(self, pieces: list[str], *, first: bool = True) -> list[np.ndarray]:
+    def encode_segments(self, segments: list[str], *, first: bool = True) -> list[np.ndarray]:
         """Each piece follows other tokens, unless it is the `first` of its sequence."""
         anchor, length = self._anchor
-        ids = self.encode([*pieces[:first], *(anchor + piece for piece in pieces[first:])])
-        return [*ids[:first], *(piece[length:] for piece in ids[first:])]
+        ids = self.encode([*segments[:first], *(anchor + segment for segment in segments[first:])])
+        return [*ids[:first], *(segment[length:] for segment in ids[first:])]
 
     def spell(self, ids: list[int]) -> str:
         return self._plain.decode(ids, skip_special_tokens=False)
@@ -81,11 +83,11 @@ class Codec:
         return ("\n", len(newline)) if len(newline) > 1 else ("", 0)
 
     @cached_property
-    def _mending(self) -> Tokenizer:
+    def _unescaping(self) -> Tokenizer:
         """A copy that removes breaks after it has looked for control tokens."""
         spec = json.loads(self._plain.to_str())
-        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-        steps = [step for step in (mend, spec["normalizer"]) if step]
+        unescape = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
+        steps = [step for step in (unescape, spec["normalizer"]) if step]
         spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in spec["added_tokens"]:
             token["normalized"] = False

@@ -7,12 +7,12 @@ from open_rl.errors import DataError
 from open_rl.types import Conversation, Episode
 
 # Pieces of text that alternate between context and target, context first.
-Layout = list[str]
+Segments = list[str]
 
 
-def lay_out(chat: Chat, conversation: Conversation) -> list[Layout]:
+def split_into_segments(chat: Chat, conversation: Conversation) -> list[Segments]:
     """A new sequence begins wherever a turn's context does not extend the last one."""
-    sequences: list[Layout] = []
+    sequences: list[Segments] = []
     written = ""
     for index, message in enumerate(conversation.messages):
         if message["role"] != "assistant" or not message.get("train", True):
@@ -31,13 +31,17 @@ def lay_out(chat: Chat, conversation: Conversation) -> list[Layout]:
     return sequences
 
 
-def demonstration(chat: Chat, sequences: list[Layout]) -> Episode:
+def encode_demonstration(chat: Chat, sequences: list[Segments]) -> Episode:
     """Context and turn are tokenised apart, as a sampler would have them."""
     episodes = []
     for sequence in sequences:
-        prompt, *pieces = chat.codec.encode_pieces(list(map(chat.codec.require_embedded, sequence)))
-        reply = np.concatenate(pieces)
-        trained = np.repeat(np.arange(len(pieces)) % 2 == 0, [len(piece) for piece in pieces])
+        prompt, *segments = chat.codec.encode_segments(
+            list(map(chat.codec.require_embedded, sequence))
+        )
+        reply = np.concatenate(segments)
+        trained = np.repeat(
+            np.arange(len(segments)) % 2 == 0, [len(segment) for segment in segments]
+        )
         episodes.append(Episode(prompt, reply, np.zeros(len(reply)), trained))
     episodes[0].sequences += [fork.sequences[0] for fork in episodes[1:]]
     return episodes[0]

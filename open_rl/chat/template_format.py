@@ -49,32 +49,32 @@ class TemplateFormat:
 
     @classmethod
     def probe(cls, render: Render) -> Self:
-        def shown(dialect: Self, messages: list[Message], tools: Any = None) -> str:
+        def shown(fmt: Self, messages: list[Message], tools: Any = None) -> str:
             with suppress(DataError):
-                return render(dialect.translate(messages), tools, messages[-1] in prompts)
+                return render(fmt.translate(messages), tools, messages[-1] in prompts)
             return ""
 
-        prompts, dialect = (QUESTION, RESULT), cls()
-        if "ProbeAnswer" not in shown(dialect, [QUESTION, ANSWER]):
-            dialect = cls(content_as_parts=True)
-        for candidate in dialect._ways_to_call():
+        prompts, fmt = (QUESTION, RESULT), cls()
+        if "ProbeAnswer" not in shown(fmt, [QUESTION, ANSWER]):
+            fmt = cls(content_as_parts=True)
+        for candidate in fmt._call_formats():
             call = shown(candidate, [QUESTION, CALL], TOOLS)
             # A template that wants text prints a dict in Python's quotes, if at all.
             written = "ProbeValue" in call and "{'probe_key': 'ProbeValue'}" not in call
             if written and "ProbeResult" in shown(candidate, [QUESTION, CALL, RESULT], TOOLS):
-                dialect = candidate
+                fmt = candidate
                 break
         for field, turn in product(REASONING_FIELDS, (ANSWER, CALL)):
-            if "ProbeThought" in shown(dialect, [QUESTION, turn | {field: "ProbeThought"}]):
-                dialect = replace(dialect, reasoning_field=field)
+            if "ProbeThought" in shown(fmt, [QUESTION, turn | {field: "ProbeThought"}]):
+                fmt = replace(fmt, reasoning_field=field)
                 break
         return replace(
-            dialect,
-            opens_reasoning=unclosed_reasoning(shown(dialect, [QUESTION])),
-            shows_tools="ProbeDescription" in shown(dialect, [QUESTION], TOOLS),
+            fmt,
+            opens_reasoning=unclosed_reasoning(shown(fmt, [QUESTION])),
+            shows_tools="ProbeDescription" in shown(fmt, [QUESTION], TOOLS),
         )
 
-    def _ways_to_call(self) -> Iterator[Self]:
+    def _call_formats(self) -> Iterator[Self]:
         for ids, as_text, content in product((False, True), (False, True), ("", None)):
             yield replace(
                 self,
@@ -109,6 +109,6 @@ class TemplateFormat:
             arguments = json.dumps(arguments, ensure_ascii=False)
         elif isinstance(arguments, str) and not self.arguments_as_text:
             arguments = json.loads(arguments)
-        made_up = {"id": f"c{message:05d}{place:03d}"} if self.needs_call_ids else {}
+        default_id = {"id": f"c{message:05d}{place:03d}"} if self.needs_call_ids else {}
         function = call["function"] | {"arguments": arguments}
-        return {"type": "function", **made_up, **call, "function": function}
+        return {"type": "function", **default_id, **call, "function": function}

@@ -56,9 +56,9 @@ class _Syntax:
 
     def __call__(self, reply: str) -> tuple[str, list[Call]]:
         opening, closing = re.compile(self.opening, re.DOTALL), re.compile(rf"{self.closing}|\Z")
-        said, calls, position, malformed = [], [], 0, 0
+        prose, calls, position, malformed = [], [], 0, 0
         while malformed < MAX_MALFORMED and (opened := opening.search(reply, position)):
-            said.append(reply[position : opened.start()])
+            prose.append(reply[position : opened.start()])
             try:
                 block, position = self._read_block(reply, opened.end(), closing)
             except _MALFORMED as error:
@@ -68,7 +68,7 @@ class _Syntax:
                 position = next(closing.finditer(reply, opened.end())).end()
                 malformed += 1
             calls += block
-        return ("".join(said) + reply[position:]).rstrip() if calls else reply, calls
+        return ("".join(prose) + reply[position:]).rstrip() if calls else reply, calls
 
     def _read_block(
         self, reply: str, start: int, closing: re.Pattern[str]
@@ -168,7 +168,7 @@ _SYNTAXES = (
 
 
 @dataclass(frozen=True)
-class _Declared:
+class _ResponseTemplateParser:
     """The parser of transformers, for a tokenizer that has a `response_template`."""
 
     tokenizer: Any
@@ -186,14 +186,14 @@ class _Declared:
 
 def find_parser(chat: Chat, conversation: Conversation) -> Parser:
     """The parser that reads back a call as the template has written it."""
-    if not chat.dialect(conversation).writes_calls:
+    if not chat.template_format(conversation).writes_calls:
         return _SYNTAXES[0]  # SmolLM3's template asks for these, and leaves them in the content.
     _, turn = chat.last_turn(conversation.with_messages([QUESTION, CALL]))
     (ids,) = chat.codec.encode([turn])
     written = after_reasoning(chat.decode(ids))
     parsers: list[Parser] = [*_SYNTAXES]
     if getattr(chat.tokenizer, "response_template", None):
-        parsers.append(_Declared(chat.tokenizer, conversation.tools))
+        parsers.append(_ResponseTemplateParser(chat.tokenizer, conversation.tools))
     for parser in parsers:
         if parser(written)[1] == [_call(FUNCTION["name"], FUNCTION["arguments"])]:
             return parser

@@ -84,8 +84,8 @@ def _records(
         try:
             for cells in csv.reader(lines, **options):  # type: ignore[arg-type]
                 may_be_joined = len(taken) > 1 or 0 < len(cells) < len(header.names)
-                is_whole = len(cells) == len(header.names)
-                if may_be_joined and _are_swallowed_rows(taken, header, is_whole):
+                is_complete = len(cells) == len(header.names)
+                if may_be_joined and _are_swallowed_rows(taken, header, is_complete):
                     raise csv.Error("a quote opens here and closes in another cell")
                 yield number, cells
                 number += len(taken)
@@ -112,7 +112,7 @@ def _fit_the_header(lines: list[str], header: _Header) -> bool:
     return all(len(row) == width > 1 for row in rows)
 
 
-def _are_swallowed_rows(lines: list[str], header: _Header, is_whole: bool) -> bool:
+def _are_swallowed_rows(lines: list[str], header: _Header, is_complete: bool) -> bool:
     """Tell rows that two stray quotes have joined from a cell that really has several lines.
 
     With `is_whole`, the lines make one row that has a cell for each column.
@@ -122,7 +122,7 @@ def _are_swallowed_rows(lines: list[str], header: _Header, is_whole: bool) -> bo
     rows = [header.split(line) for line in lines if line.strip()]
     if header.delimiter == "\t":
         # The quotes of a table inside a cell leave its first or last line too wide or too narrow.
-        return len(rows[0]) == len(rows[-1]) == len(header.names) or not is_whole
+        return len(rows[0]) == len(rows[-1]) == len(header.names) or not is_complete
     # Prose has commas too, but with a space or thousands after them, and they form no columns.
     text = "".join(lines)
     if _THOUSANDS.search(text) or (f"{header.delimiter} " in text and not header.padded):

@@ -98,10 +98,10 @@ def _read_json(file: TextIO, name: str) -> Rows:
     first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
         if first and (line.lstrip().startswith("[") or line.strip() == "{"):
-            whole = _parse_json("\n" * (number - 1) + line + file.read())
-            if isinstance(whole, DataError):
-                raise DataError(f"{name}: {whole}; write an array of rows, or one row per line")
-            rows = whole if isinstance(whole, list) else [whole]
+            document = _parse_json("\n" * (number - 1) + line + file.read())
+            if isinstance(document, DataError):
+                raise DataError(f"{name}: {document}; write an array of rows, or one row per line")
+            rows = document if isinstance(document, list) else [document]
             yield from ((f"{name}, row {i}", row) for i, row in enumerate(rows, 1))
         elif len(line) == MAX_ROW_CHARACTERS:
             yield f"{name}, line {number}", DataError(f"over {MAX_ROW_CHARACTERS:,} characters")

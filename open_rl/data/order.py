@@ -37,8 +37,8 @@ class Order:
                 np.arange(int(share * (length + len(self._sizes))) + 2) for share in self._shares
             ]
             sources = np.repeat(np.arange(len(counts)), [len(count) for count in counts])
-            turns = np.concatenate(counts)
-            due = np.argsort((turns + 0.5) / self._shares[sources], kind="stable")[:length]
-            self._schedule = np.stack([sources[due], turns[due]], axis=1)
+            ordinals = np.concatenate(counts)
+            due = np.argsort((ordinals + 0.5) / self._shares[sources], kind="stable")[:length]
+            self._schedule = np.stack([sources[due], ordinals[due]], axis=1)
         source, count = self._schedule[draw].tolist()
         return source, count

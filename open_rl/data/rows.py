@@ -19,8 +19,8 @@ _REPLY_COLUMNS = ("completion", "response", "solution", "answer")
 _PASSAGE_COLUMNS = ("context", "passage", "article")
 _KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_REPLY_COLUMNS, *_PASSAGE_COLUMNS}
 _KNOWN |= {"dataset", "tools", "system"}
-_WHOLE_CONVERSATIONS = ("messages", "conversations")
-DEMONSTRATION_COLUMNS = (*_WHOLE_CONVERSATIONS, "prompt", "question", "problem")
+_CONVERSATION_COLUMNS = ("messages", "conversations")
+DEMONSTRATION_COLUMNS = (*_CONVERSATION_COLUMNS, "prompt", "question", "problem")
 # Text in these columns is not decoded as JSON, however many brackets it has.
 _PROSE_COLUMNS = ("prompt", "question", "problem", "completion", "response", "system")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
@@ -56,7 +56,7 @@ def parse_prompt(columns: Mapping[str, Any], config: DataConfig, has_env: bool =
     column, prompt = _parse_prompt_column(columns, config, PROMPT_COLUMNS)
     if not isinstance(prompt, str):
         # Datasets that also serve for SFT end in the reference reply, which would give it away.
-        while column in _WHOLE_CONVERSATIONS and prompt and prompt[-1]["role"] == "assistant":
+        while column in _CONVERSATION_COLUMNS and prompt and prompt[-1]["role"] == "assistant":
             prompt.pop()
         if not any(message["role"] == "user" for message in prompt):
             raise DataError(f"{column} has no user message")
@@ -70,7 +70,7 @@ def parse_demonstration(
     if isinstance(system := columns.get("system"), str) and system.strip():
         config = config.model_copy(update={"system_prompt": system})
     column, prompt = _parse_prompt_column(columns, config, DEMONSTRATION_COLUMNS)
-    if column in _WHOLE_CONVERSATIONS and not isinstance(prompt, str):
+    if column in _CONVERSATION_COLUMNS and not isinstance(prompt, str):
         return prompt
     if (name := _first_filled(columns, _REPLY_COLUMNS)) is None:
         raise DataError(f"no reply to train on: none of {', '.join(_REPLY_COLUMNS)} has a value")
@@ -143,7 +143,7 @@ def _parse_prompt_column(
         system = columns["system"] or system
     if (
         not isinstance(value, str)
-        or column in _WHOLE_CONVERSATIONS
+        or column in _CONVERSATION_COLUMNS
         or _MESSAGES_AS_TEXT.match(value)
     ):
         messages = parse_messages(value, column)

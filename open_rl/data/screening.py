@@ -8,7 +8,7 @@ from open_rl.errors import DataError, listing, refuse_bad_rows
 from open_rl.types import Task
 
 # When less than this share of a source is usable, the fault lies with the config and not the rows.
-_LEAST_USABLE_SHARE = 0.1
+_MIN_USABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def skip_or_refuse(sources: Sequence[SourceRows], config: DataConfig) -> list[Sk
         # A user who skips long prompts may want only the few short ones.
         broken = sum(not (row.too_long and config.skip_long_prompts) for row in source.bad)
         usable, total = len(source.tasks), len(source.tasks) + len(source.bad)
-        if not usable or usable < _LEAST_USABLE_SHARE * (usable + broken):
+        if not usable or usable < _MIN_USABLE_SHARE * (usable + broken):
             raise DataError(
                 f"{source.path}: only {usable:,} of {total:,} rows can be used, "
                 f"which is too few to skip the rest:{listing(list(map(str, source.bad)))}"

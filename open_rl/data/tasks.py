@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from open_rl.chat.codec import require_unicode
-from open_rl.chat.masks import demonstration, lay_out
+from open_rl.chat.masks import encode_demonstration, split_into_segments
 from open_rl.chat.reasoning import is_open, unclosed_reasoning
 from open_rl.chat.template import Chat
 from open_rl.config import DataConfig, DataSource
@@ -55,7 +55,7 @@ class TaskReader:
                 columns = rows.parse_columns(row)
                 dataset = source.name or "+".join(rows.dataset_names(columns)) or label
                 task = Task(origin, "", columns, dataset=dataset)
-                text = self._demonstrate(task) if self.supervised else self._pose(task)
+                text = self._add_demonstration(task) if self.supervised else self._add_prompt(task)
                 self.chat.codec.require_embedded(text)
             except DataError as error:
                 yield BadRow(origin, str(error), too_long=isinstance(error, _TooLongError))
@@ -77,7 +77,7 @@ class TaskReader:
                 self._set_prompt_ids(task, ids)
                 yield task
 
-    def _pose(self, task: Task) -> str:
+    def _add_prompt(self, task: Task) -> str:
         """Gives the task its prompt, and returns that as text."""
         if self.prompt_is_optional and not rows.has_prompt(task.columns):
             system = self.config.system_prompt
@@ -93,21 +93,21 @@ class TaskReader:
             known = list(map(tool_name, self.tools))
             for name in sorted(set(map(tool_name, conversation.tools or ())) - set(known)):
                 raise DataError(f"its tool {name} is not among `tools`; {nearest(name, known)}")
-        text, lead = self.chat.prompt(conversation)
-        task.opens_reasoning = is_open(lead)
+        text, prefill = self.chat.prompt(conversation)
+        task.opens_reasoning = is_open(prefill)
         return text
 
-    def _demonstrate(self, task: Task) -> str:
+    def _add_demonstration(self, task: Task) -> str:
         """Gives the task its demonstration, which leaves no text to tokenise."""
         given = rows.parse_demonstration(task.columns, self.config)
         _require_short(given, task.columns)
         if isinstance(given, tuple):
             (prompt, reply), eos = map(require_unicode, given), self.chat.tokenizer.eos_token or ""
-            task.prompt, layout = prompt, [[prompt, reply.removesuffix(eos) + eos]]
+            task.prompt, segments = prompt, [[prompt, reply.removesuffix(eos) + eos]]
         else:
             conversation = conversation_of(given, task.columns, self.tools)
-            task.prompt, layout = given, lay_out(self.chat, conversation)
-        task.demonstration = demonstration(self.chat, layout)
+            task.prompt, segments = given, split_into_segments(self.chat, conversation)
+        task.demonstration = encode_demonstration(self.chat, segments)
         return ""
 
     def _set_prompt_ids(self, task: Task, ids: np.ndarray) -> None:

@@ -190,7 +190,7 @@ class EpisodeRunner:
         if not conversation.tools:
             return None
         told = any(message["role"] == "system" for message in conversation.messages)
-        if not (told or self._chat.dialect(conversation).shows_tools):
+        if not (told or self._chat.template_format(conversation).shows_tools):
             raise EnvError(
                 "the chat template does not show the model its tools. Set chat.template, or "
                 "describe them in data.system_prompt"

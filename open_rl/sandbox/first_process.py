@@ -78,7 +78,7 @@ def _prepare(user: int) -> None:
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)
-    _set_option(_PR_SET_DUMPABLE, 0)
+    _call_prctl(_PR_SET_DUMPABLE, 0)
     _check_thread_limit()
     # Process 1 gets only the signals that it handles, so now no program can send it one.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -91,10 +91,10 @@ def _prepare(user: int) -> None:
     sys.set_int_max_str_digits(0)
     for name in _COMMON_MODULES.split():
         __import__(name)
-    _name_streams()
+    _emulate_stream_paths()
 
 
-def _name_streams() -> None:
+def _emulate_stream_paths() -> None:
     """Make /dev/stdin and its like open a copy of their descriptor.
 
     Linux provides those paths through /proc, which would show the host and which a container may
@@ -217,7 +217,7 @@ def _confine(files: list[int], filter_address: int, preloaded_bytes: int) -> dic
         (resource.RLIMIT_CORE, 0),
     ]:
         resource.setrlimit(limit, (value, value))
-    _set_option(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, filter_address)
+    _call_prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, filter_address)
     os.ftruncate(job_file, 0)  # Tells the caller that any failure from now on is the program's.
     if channel:
         os.dup2(channel[0], 3)
@@ -226,7 +226,7 @@ def _confine(files: list[int], filter_address: int, preloaded_bytes: int) -> dic
     return job
 
 
-def _set_option(option: int, value: int, address: int = 0) -> None:
+def _call_prctl(option: int, value: int, address: int = 0) -> None:
     if _prctl(option, value, address, 0, 0):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
 

@@ -40,7 +40,7 @@ async def try_episodes(
             _require_tool_results(model, Conversation([QUESTION], episode_runner.tools))
         for task in chosen.values():
             (text, *_) = [*reference_answers(task.columns), "42"]
-            (ids,) = model.chat.codec.encode_pieces([text[:_REPLY_CHARACTERS]], first=False)
+            (ids,) = model.chat.codec.encode_segments([text[:_REPLY_CHARACTERS]], first=False)
 
             async def generate(context: np.ndarray, *_: object, ids: np.ndarray = ids) -> Turn:
                 reply = np.array([*ids, *(model.stop_ids or [0])[:1]])

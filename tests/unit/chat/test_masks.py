@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tiny
 from open_rl import pack_sequences
-from open_rl.chat.masks import demonstration, lay_out
+from open_rl.chat.masks import encode_demonstration, split_into_segments
 from open_rl.chat.template import Chat
 from open_rl.cli import main
 from open_rl.data.messages import conversation_of, parse_messages
@@ -41,7 +41,7 @@ def call(value, as_text=False):
 
 def episode_of(chat, messages, **columns):
     conversation = conversation_of(parse_messages(messages, "messages"), columns, [])
-    return demonstration(chat, lay_out(chat, conversation))
+    return encode_demonstration(chat, split_into_segments(chat, conversation))
 
 
 def turns_of(chat, messages, **columns):
@@ -171,7 +171,7 @@ def test_every_template_trains_each_turn_once_and_nothing_else_or_is_listed(real
                 assert "qz7K" not in context + text
                 if (
                     features <= {"system"}
-                    and not chat.dialect(conversation_of([], {}, [])).content_as_parts
+                    and not chat.template_format(conversation_of([], {}, [])).content_as_parts
                 ):
                     assert_as_transformers_renders(chat.tokenizer, messages, index, context, text)
     manual = (Path(__file__).parents[3] / "docs" / "chat.md").read_text()

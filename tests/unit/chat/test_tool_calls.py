@@ -14,7 +14,7 @@ QWEN, LLAMA, OLMO, R1 = "qwen2_5", "llama3_1", "olmo3_instruct", "deepseek_r1_di
 QUESTION = {"role": "user", "content": "q"}
 NAMES = ["find", "web-search", "fs.read", "class", "3d_plot", "mcp__git/log", "ns:größe"]
 KEYS = ["q", "from", "in", "max-results", "a.b", "first name", "2nd", "name", "true", "$top"]
-PIECES = [
+FRAGMENTS = [
     *"\"'\\\n\t(){}[],;=#`é😀\u2028\0 a",
     *['"""', "'''", "```", "```json", "\\n", "\\u12", "true", "f(x=1)", '{"name": "g"}'],
     *["<tool_call>", "</tool_call>", "<function_calls>", "</function_calls>", "<|python_tag|>"],
@@ -35,18 +35,18 @@ def parse(chat, reply):
 def random_value(rng, depth=0):
     kind = rng.randrange(4 if depth < 2 else 2)
     if kind == 0:
-        return "".join(rng.choices(PIECES, k=rng.randrange(6)))
+        return "".join(rng.choices(FRAGMENTS, k=rng.randrange(6)))
     if kind == 1:
         return rng.choice([True, False, None, 0, -7, 2.5, 1e-9, 10**30, "</tool_call>"])
     items = [random_value(rng, depth + 1) for _ in range(rng.randrange(3))]
-    return items if kind == 2 else {rng.choice(PIECES): item for item in items}
+    return items if kind == 2 else {rng.choice(FRAGMENTS): item for item in items}
 
 
 def written(chat, calls):
     """The turn as transformers renders it, without the header and the end that any turn has."""
 
     def render(message):
-        messages = chat.dialect(Conversation([QUESTION])).translate([QUESTION, message])
+        messages = chat.template_format(Conversation([QUESTION])).translate([QUESTION, message])
         return chat.tokenizer.apply_chat_template(messages, tokenize=False)
 
     made = [{"function": {"name": call.name, "arguments": call.arguments}} for call in calls]
