@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from open_rl.cluster.link import LINK_ERRORS, open_link
-from open_rl.cluster.nodes import Job, card_of
+from open_rl.cluster.nodes import Job, address_file
 from open_rl.errors import ClusterError, StorageError
 from open_rl.storage.run_dir import exclusive
 from open_rl.system.atomic import write_atomically
@@ -36,15 +36,17 @@ class Follower:
             listener = socket.create_server((chosen or "", 0))
         except OSError as error:
             raise ClusterError(f"OPEN_RL_HOST: {error.strerror}") from None
-        seat = exclusive(folder / f"{number}.lock", f"another process is already node {number}")
-        with listener, seat, private_folder() as private:
+        lock = exclusive(folder / f"{number}.lock", f"another process is already node {number}")
+        with listener, lock, private_folder() as private:
             threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-            card = {"host": host, "port": listener.getsockname()[1], "private": str(private)}
-            write_atomically(card_of(folder, number), json.dumps(card | {"key": self._key}), 0o600)
+            contact = {"host": host, "port": listener.getsockname()[1], "private": str(private)}
+            write_atomically(
+                address_file(folder, number), json.dumps(contact | {"key": self._key}), 0o600
+            )
             try:
                 self._follow(number, timeout)
             finally:
-                card_of(folder, number).unlink(missing_ok=True)
+                address_file(folder, number).unlink(missing_ok=True)
                 for child in list(self._children):
                     child.stop()
 

@@ -22,7 +22,7 @@ def require_usable_gpus(config: Config) -> None:
     wanted, visible = config.resources.gpus_per_node, torch.cuda.device_count()
     if count := visible if wanted is None else min(wanted, visible):
         require_driver()
-        require_cards(count)
+        require_bfloat16(count)
         uses_vllm = config.sampler and config.sampler.backend != "embedded"
         if uses_vllm or config.trainer.compile is not False:
             require_compiler()
@@ -42,7 +42,7 @@ def require_driver() -> None:
         ) from None
 
 
-def require_cards(count: int) -> None:
+def require_bfloat16(count: int) -> None:
     for index in range(count):
         if (found := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
             raise GpuError(

@@ -51,7 +51,7 @@ class RemoteChild:
     """A Child on another node. It lives as long as its connection."""
 
     def __init__(self, link: Connection) -> None:
-        self._link, self._last_words = link, ""
+        self._link, self._error_tail = link, ""
         self.status: int | None = None
         self.ended = threading.Event()
         self._watcher = threading.Thread(target=self._await_end, daemon=True)
@@ -59,7 +59,7 @@ class RemoteChild:
 
     def _await_end(self) -> None:
         with suppress(*LINK_ERRORS):
-            self.status, self._last_words = self._link.recv()
+            self.status, self._error_tail = self._link.recv()
         self.ended.set()
         with suppress(*LINK_ERRORS):
             self._link.recv()  # The node hangs up once all that the child started is gone too.
@@ -70,7 +70,7 @@ class RemoteChild:
         self._watcher.join(30)
 
     def error_tail(self) -> str:
-        return self._last_words
+        return self._error_tail
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def node_number(resources: ResourcesConfig) -> int:
     return int(given)
 
 
-def card_of(folder: Path, number: int) -> Path:
+def address_file(folder: Path, number: int) -> Path:
     """Where a node says how to reach it."""
     return folder / f"{number}.json"
 
@@ -127,7 +127,7 @@ def lead_nodes(resources: ResourcesConfig, folder: Path) -> Iterator[list[Node]]
     deadline, nodes = time.monotonic() + resources.timeout, [Node()]
     with ExitStack() as stack:
         for number in range(1, resources.nodes):
-            node, link, own_address = _greet(card_of(folder, number), deadline)
+            node, link, own_address = _connect(address_file(folder, number), deadline)
             nodes[0] = Node(own_address)
             nodes.append(node)
             stack.callback(_dismiss, link)
@@ -135,21 +135,21 @@ def lead_nodes(resources: ResourcesConfig, folder: Path) -> Iterator[list[Node]]
         yield nodes
 
 
-def _greet(card: Path, deadline: float) -> tuple[Node, Connection, str]:
-    """A card from an earlier launch leads nowhere, so it is read until one does."""
+def _connect(file: Path, deadline: float) -> tuple[Node, Connection, str]:
+    """A file from an earlier launch leads nowhere, so it is read until one does."""
     while True:
         try:
-            said = json.loads(card.read_bytes())
-            peer = dial(said["host"], said["port"])
+            contact = json.loads(file.read_bytes())
+            peer = dial(contact["host"], contact["port"])
             own_address, address = peer.getsockname()[0], peer.getpeername()[0]
-            link = open_link(peer, said["key"])
+            link = open_link(peer, contact["key"])
             link.send(("lead", None))
             link.recv()
-            return Node(**said | {"host": address}), link, own_address
+            return Node(**contact | {"host": address}), link, own_address
         except (*LINK_ERRORS, ValueError) as error:
             if time.monotonic() > deadline:
                 raise ClusterError(
-                    f"node {card.stem} did not join in time (resources.timeout): {error}. "
+                    f"node {file.stem} did not join in time (resources.timeout): {error}. "
                     "All nodes must share run_dir, and reach each other by name or OPEN_RL_HOST"
                 ) from None
         time.sleep(0.2)

@@ -26,7 +26,7 @@ class Placement:
     def describe(self) -> str:
         parts = [f"{len(self.rank_nodes)} rank(s) on {len(set(self.rank_nodes))} node(s)"]
         if self.actors:
-            nodes = len({seat.node for seat in self.actors})
+            nodes = len({actor.node for actor in self.actors})
             where = "the first rank's GPU" if self.shared else f"{nodes} node(s)"
             parts.append(f"{len(self.actors)} actor(s) on {where}")
         return ", ".join(parts)
@@ -47,15 +47,15 @@ def place(
         placement = _on_gpus(wanted, gpus_per_node, ranks)
     else:
         placement = _on_cpus(wanted, ranks)
-    used = {0, *placement.rank_nodes, *(seat.node for seat in placement.actors)}
+    used = {0, *placement.rank_nodes, *(each.node for each in placement.actors)}
     if len(used) < wanted.nodes:
         raise ConfigError(f"resources.nodes: its ranks and actors use only {len(used)} of them")
     if given is None:
-        require_whole_copies(wanted.shard_degree or 1, len(placement.rank_nodes))
+        require_complete_replicas(wanted.shard_degree or 1, len(placement.rank_nodes))
     return placement
 
 
-def require_whole_copies(shards: int, ranks: int) -> None:
+def require_complete_replicas(shards: int, ranks: int) -> None:
     if ranks % shards:
         raise ConfigError(f"resources.shard_degree: {shards} does not divide the {ranks} ranks")
 
@@ -108,9 +108,9 @@ def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement
             f"resources: {wanted.nodes} x {gpus} GPUs do not hold {ranks} for the ranks and "
             f"{wanted.actors or 1} x {width} for the actors, each within one node"
         )
-    seats = (divmod(start, gpus) for start in free[: wanted.actors])
+    firsts = (divmod(start, gpus) for start in free[: wanted.actors])
     return Placement(
-        "vllm", rank_nodes, tuple(ActorPlacement(n, tuple(range(g, g + width))) for n, g in seats)
+        "vllm", rank_nodes, tuple(ActorPlacement(n, tuple(range(g, g + width))) for n, g in firsts)
     )
 
 

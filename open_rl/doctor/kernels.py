@@ -47,9 +47,9 @@ def check_head() -> str:
     """Compare the chunked bfloat16 head with one float32 softmax over the whole vocabulary."""
     torch.manual_seed(0)
     device = _GPU if torch.cuda.device_count() else _CPU
-    rows, width, words, temperature = 300, 256, 20_000, 0.7
-    inputs = torch.randn(rows, width).bfloat16(), (torch.randn(words, width) / 8).bfloat16()
-    labels, upstream = torch.randint(words, (rows,)), torch.randn(2, rows)
+    rows, width, vocab_size, temperature = 300, 256, 20_000, 0.7
+    inputs = torch.randn(rows, width).bfloat16(), (torch.randn(vocab_size, width) / 8).bfloat16()
+    labels, upstream = torch.randint(vocab_size, (rows,)), torch.randn(2, rows)
 
     hidden, weight = wide = [tensor.float().requires_grad_() for tensor in inputs]
     logits = torch.nn.functional.rms_norm(hidden, [width]) @ weight.T / temperature

@@ -42,7 +42,7 @@ class _RandomTrainModule(GRPOTrainModule):
             get_local_tensor(parameter.data).normal_(0, 0.02)
 
 
-class FirstRank:
+class SimulatedRank:
     """The first rank of a run, by itself. Collectives allocate their memory and send nothing."""
 
     def __init__(self, plan: Plan, sizing: Sizing) -> None:
@@ -87,11 +87,13 @@ class FirstRank:
 
 def largest_episodes(plan: Plan, pack_length: int) -> list[Episode]:
     """Fill two packs of each minibatch, since only the second runs beside all the gradients."""
-    whole, rest = divmod(pack_length, plan.longest_trained)
-    lengths = [plan.longest_trained] * whole + [rest] * (rest > 1)
-    rng, words = np.random.default_rng(0), plan.model.config.vocab_size
-    texts = (rng.integers(words, size=n) for n in lengths * 2 * plan.config.objective.minibatches)
-    return [Episode(ids[:1], ids[1:], np.full(len(ids) - 1, -np.log(words))) for ids in texts]
+    count, rest = divmod(pack_length, plan.longest_trained)
+    lengths = [plan.longest_trained] * count + [rest] * (rest > 1)
+    rng, vocab_size = np.random.default_rng(0), plan.model.config.vocab_size
+    texts = (
+        rng.integers(vocab_size, size=n) for n in lengths * 2 * plan.config.objective.minibatches
+    )
+    return [Episode(ids[:1], ids[1:], np.full(len(ids) - 1, -np.log(vocab_size))) for ids in texts]
 
 
 def check_largest_step(config: Config) -> str:
@@ -109,7 +111,7 @@ def check_largest_step(config: Config) -> str:
         sizing = size_for(plan, None, Gpu.first(), wanted or torch.cuda.device_count())
     else:
         sizing = size_run(plan, None)
-    times = FirstRank(plan, sizing).step(largest_episodes(plan, sizing.trainer.pack_length))
+    times = SimulatedRank(plan, sizing).step(largest_episodes(plan, sizing.trainer.pack_length))
     if on_gpu:
         peak, planned = torch.cuda.max_memory_reserved(), trainer_bytes(plan, sizing.trainer)
         memory = f"{peak / GIB:.1f} GiB at the trainer's peak, of {planned / GIB:.1f} planned"

@@ -41,10 +41,10 @@ def check_driver() -> str:
     return f"{installed or 'it starts'}, for torch's CUDA {torch.version.cuda}"
 
 
-def check_cards() -> str:
-    gpus.require_cards(count := torch.cuda.device_count())
-    cards = map(torch.cuda.get_device_properties, range(count))
-    names = [f"{c.name} (sm_{c.major}{c.minor}, {c.total_memory / GIB:.1f} GiB)" for c in cards]
+def check_gpus() -> str:
+    gpus.require_bfloat16(count := torch.cuda.device_count())
+    devices = map(torch.cuda.get_device_properties, range(count))
+    names = [f"{c.name} (sm_{c.major}{c.minor}, {c.total_memory / GIB:.1f} GiB)" for c in devices]
     return "; ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
 
 

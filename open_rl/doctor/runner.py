@@ -41,7 +41,7 @@ class Doctor:
             say(line)
         gpus = torch.cuda.device_count()
         self._check("driver", machine.check_driver)
-        self._check("card", machine.check_cards, self._obstacle("driver", gpus=gpus))
+        self._check("card", machine.check_gpus, self._obstacle("driver", gpus=gpus))
         self._check("compiler", machine.check_compiler)
         self._check("sandbox", machine.check_sandbox)
         self._check_the_loop(gpus, config)
@@ -72,14 +72,14 @@ class Doctor:
             at_once = min(at_once, memory // _GPU_BYTES_PER_CHECK)
         pool = ThreadPoolExecutor(max(1, at_once))
         try:
-            for running in [pool.submit(self.check_apart, *check) for check in checks]:
+            for running in [pool.submit(self.check_in_subprocess, *check) for check in checks]:
                 running.result()
         finally:  # On Ctrl-C, the threads would otherwise wait for their checks.
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in self._workers:
                 worker.stop()
         if config:  # This one comes last and alone, because it needs the whole GPU.
-            self.check_apart(
+            self.check_in_subprocess(
                 "largest step", broken, f"{__package__}.largest_step:check_largest_step", config
             )
 
@@ -90,7 +90,7 @@ class Doctor:
             return "it needs a GPU"
         return f"the {failed[0]} check failed" if failed else None
 
-    def check_apart(self, name: str, obstacle: str | None, target: str, *args: Any) -> None:
+    def check_in_subprocess(self, name: str, obstacle: str | None, target: str, *args: Any) -> None:
         """Report on `target`, a "module:function", unless an obstacle keeps it from running."""
         self._check(name, partial(self._in_own_process, name, target, *args), obstacle)
 

@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 import null_gpu
 import shapes
 from open_rl import Episode, load_config
-from open_rl.doctor.largest_step import FirstRank, largest_episodes
+from open_rl.doctor.largest_step import SimulatedRank, largest_episodes
 from open_rl.run.sizing.fit import size_for
 from open_rl.run.sizing.memory import GIB, Gpu, outside_allocator, trainer_bytes
 
@@ -62,7 +62,7 @@ def measure(shape, card, sections):
     trainer, rng = sizing.trainer, np.random.default_rng(0)
     # Offloaded moments would really fill the host, with 30 GiB at 4B, if they were written.
     with patch.object(torch, "zeros_like", torch.empty_like):
-        rank = FirstRank(plan, replace(sizing, trainer=replace(trainer, memory_limit=None)))
+        rank = SimulatedRank(plan, replace(sizing, trainer=replace(trainer, memory_limit=None)))
     graphs = counters["stats"]["unique_graphs"]
     for packs in (2.3, 0.02, 1.4, 0.6):
         rank.step(varied_episodes(rng, packs * trainer.pack_length, plan.config.rollout.max_tokens))

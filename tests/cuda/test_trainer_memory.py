@@ -65,13 +65,13 @@ def test_offloaded_moments_are_pinned_and_copied_on_several_streams_at_once():
 
 def outgrow_the_share():
     """Return the error, the allocator's peak and its cap, when a pack is far above the plan."""
-    from open_rl.doctor.largest_step import FirstRank, largest_episodes
+    from open_rl.doctor.largest_step import SimulatedRank, largest_episodes
     from open_rl.run.sizing.fit import size_run
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # The null GPU has no cuDNN.
     plan = shapes.plan("qwen3-0.6b", trainer={"compile": False})
     sizing = size_run(plan)
-    rank = FirstRank(plan, sizing)
+    rank = SimulatedRank(plan, sizing)
     rank.module.sizing = replace(sizing.trainer, pack_length=3 * sizing.trainer.pack_length)
     with pytest.raises(OpenRLError) as caught:
         rank.step(largest_episodes(plan, rank.module.sizing.pack_length))
@@ -88,12 +88,12 @@ def test_the_trainer_keeps_to_its_share_and_names_the_keys_when_that_runs_out():
 
 
 def ignore_the_estimate():
-    from open_rl.doctor.largest_step import FirstRank
+    from open_rl.doctor.largest_step import SimulatedRank
     from open_rl.run.sizing.fit import size_run
 
     plan = shapes.plan("qwen3-4b", actor={"kv_cache_gib": 1})
     with pytest.raises(OpenRLError) as caught:
-        FirstRank(plan, size_run(plan))
+        SimulatedRank(plan, size_run(plan))
     return caught.value
 
 

@@ -79,32 +79,32 @@ def test_two_ranks_and_two_actors_learn_in_parity_and_outlive_the_actors(tiny_mo
 
 @pytest.fixture
 def follower(tmp_path):
-    """Past a card that an earlier launch has left."""
+    """It starts with a stale address file that an earlier launch has left."""
     config = tmp_path / "config.yaml"
     config.write_text("{model: m, data: {train: t}, resources: {nodes: 2}}")
-    card = tmp_path / "run/nodes/1.json"
-    card.parent.mkdir(parents=True)
-    card.write_text("{")
+    address_file = tmp_path / "run/nodes/1.json"
+    address_file.parent.mkdir(parents=True)
+    address_file.write_text("{")
     with live.Run("train", config, f"run_dir={tmp_path / 'run'}", node=1) as run:
-        yield run, card
+        yield run, address_file
 
 
 def test_a_node_runs_only_what_one_leader_with_its_key_sends(follower, tmp_path):
-    run, card = follower
-    said = json.loads(wait_until(lambda: card.read_text().removesuffix("{")))
-    assert stat.S_IMODE(card.stat().st_mode) == 0o600
+    run, address_file = follower
+    said = json.loads(wait_until(lambda: address_file.read_text().removesuffix("{")))
+    assert stat.S_IMODE(address_file.stat().st_mode) == 0o600
     with pytest.raises(AuthenticationError):
         open_link(dial(said["host"], said["port"]), "guess")
     with (
         dial(said["host"], said["port"]),
-        lead_nodes(ResourcesConfig(nodes=2), card.parent) as nodes,
+        lead_nodes(ResourcesConfig(nodes=2), address_file.parent) as nodes,
     ):
         with live.Run("train", tmp_path / "config.yaml", f"run_dir={tmp_path}/run", node=1) as twin:
             assert twin.wait() == 1 and "already node 1" in twin.output
         late = ResourcesConfig(nodes=2, timeout=0.3)
         with (
             pytest.raises(ClusterError, match="node 1 did not join"),
-            lead_nodes(late, card.parent),
+            lead_nodes(late, address_file.parent),
         ):
             pass
         child = nodes[1].start(Job(["json.tool", "$(missing)"], {}, tmp_path / "log"))
@@ -115,8 +115,8 @@ def test_a_node_runs_only_what_one_leader_with_its_key_sends(follower, tmp_path)
 
 
 def test_the_children_of_a_lost_node_are_known_to_be_lost(follower, tmp_path):
-    run, card = follower
-    with lead_nodes(ResourcesConfig(nodes=2), card.parent) as (_, node):
+    run, address_file = follower
+    with lead_nodes(ResourcesConfig(nodes=2), address_file.parent) as (_, node):
         job = Job(["timeit", "import time; time.sleep(999)"], {}, tmp_path / "log")
         child = node.start(job)
         wait_until(lambda: live.descendants(run.process, "finalizer")[1:])

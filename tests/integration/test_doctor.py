@@ -28,11 +28,11 @@ def test_a_cpu_runs_what_applies_and_measures_a_configs_step(tiny_model, tmp_pat
 def test_a_check_that_crashes_or_hangs_hides_no_other(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(runner.tempfile, "tempdir", str(tmp_path))
     doctor = runner.Doctor()
-    doctor.check_apart("crash", None, "os:_exit", 3)
-    doctor.check_apart("raise", None, "math:sqrt", -1)
-    doctor.check_apart("fine", None, "os.path:expanduser", "~/notes")
+    doctor.check_in_subprocess("crash", None, "os:_exit", 3)
+    doctor.check_in_subprocess("raise", None, "math:sqrt", -1)
+    doctor.check_in_subprocess("fine", None, "os.path:expanduser", "~/notes")
     monkeypatch.setattr(runner, "_SECONDS", 0.1)
-    doctor.check_apart("hang", None, "time:sleep", 600)
+    doctor.check_in_subprocess("hang", None, "time:sleep", 600)
     report = capsys.readouterr().out
     assert verdicts(report) == {"crash": "FAIL", "raise": "FAIL", "fine": "ok", "hang": "FAIL"}
     assert "process died" in report and "ValueError" in report and "did not end" in report

@@ -22,7 +22,7 @@ WARNING_SECONDS = 300
 _OF_ANOTHER_JOB = re.compile(r"SLURM_(CPU_BIND|MEM_PER_|TRES_|GPUS|NTASKS|NPROCS)|SRUN_CPUS")
 
 
-class Node(NamedTuple):
+class NodeSize(NamedTuple):
     gpus: int
     cpus: int
     megabytes: int
@@ -30,7 +30,7 @@ class Node(NamedTuple):
 
 def launch(config: Config, run_dir: RunDir, *, dry_run: bool) -> None:
     try:
-        nodes = _nodes(config.slurm.partition)
+        nodes = _node_sizes(config.slurm.partition)
     except ClusterError:  # A dry run needs no Slurm, and sbatch will say what is wrong.
         nodes = []
     config = with_gpus(config, available=not nodes or any(node.gpus for node in nodes))
@@ -40,12 +40,12 @@ def launch(config: Config, run_dir: RunDir, *, dry_run: bool) -> None:
         return
     with writing(run_dir.logs):  # The job would have nowhere to say so.
         run_dir.logs.mkdir(parents=True, exist_ok=True)
-    job = _ask("sbatch", "--parsable", text=script).strip().partition(";")[0]
+    job = _call_slurm("sbatch", "--parsable", text=script).strip().partition(";")[0]
     say(f"Submitted job {job}, with {config.resources.gpus_per_node or 'no'} GPU(s) on each node.")
     say(f"Its log will be {run_dir.logs / f'slurm-{job}.log'}")
 
 
-def write_script(config: Config, run_dir: RunDir, nodes: list[Node]) -> str:
+def write_script(config: Config, run_dir: RunDir, nodes: list[NodeSize]) -> str:
     variables = {
         "workdir": Path.cwd(),
         "run_dir": run_dir.path.absolute(),
@@ -65,7 +65,7 @@ def write_script(config: Config, run_dir: RunDir, nodes: list[Node]) -> str:
     return "\n".join(lines)
 
 
-def _flags(config: Config, run_dir: RunDir, nodes: list[Node]) -> list[str]:
+def _flags(config: Config, run_dir: RunDir, nodes: list[NodeSize]) -> list[str]:
     slurm, gpus = config.slurm, config.resources.gpus_per_node or 0
     # A default never rules out a node that has the GPUs. Some memory is the system's.
     suitable = [node for node in nodes if node.gpus >= gpus]
@@ -97,20 +97,22 @@ def _quote_flag(flag: str) -> str:
     return name + equals + value
 
 
-def _nodes(partition: str | None) -> list[Node]:
+def _node_sizes(partition: str | None) -> list[NodeSize]:
     """Those of the partition that the job will be in."""
     partition = partition or os.getenv("SBATCH_PARTITION")
     only = [f"--partition={partition}"] if partition else []
     nodes = []
-    for line in _ask("sinfo", "--noheader", "--exact", "--format=%P %c %m %G", *only).splitlines():
+    for line in _call_slurm(
+        "sinfo", "--noheader", "--exact", "--format=%P %c %m %G", *only
+    ).splitlines():
         name, cpus, megabytes, resources = line.split(maxsplit=3)
         gpus = re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)", resources)  # As in gpu:h100:8(S:0-1).
         if partition or name.endswith("*"):
-            nodes.append(Node(sum(map(int, gpus)), int(cpus), int(megabytes)))
+            nodes.append(NodeSize(sum(map(int, gpus)), int(cpus), int(megabytes)))
     return nodes
 
 
-def _ask(*command: str, text: str = "") -> str:
+def _call_slurm(*command: str, text: str = "") -> str:
     env = {name: value for name, value in os.environ.items() if not _OF_ANOTHER_JOB.match(name)}
     try:
         reply = subprocess.run(command, input=os.fsencode(text), capture_output=True, env=env)

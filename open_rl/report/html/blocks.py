@@ -19,7 +19,7 @@ def as_json(value: Any) -> bytes:
         return as_json(json.loads(json.dumps(value), parse_constant=str))
 
 
-def as_bytes(values: np.ndarray) -> np.ndarray:
+def quantize(values: np.ndarray) -> np.ndarray:
     """A byte each: within 5% or 0.0001, up to a size of 50. NaN becomes the largest."""
     codes = np.nan_to_num(11 * np.arcsinh(1000 * values.clip(-99, 99)), nan=127)
     return codes.round().clip(-127, 127).astype(np.int8)

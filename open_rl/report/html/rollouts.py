@@ -10,7 +10,7 @@ import numpy as np
 
 from open_rl.errors import RunDirError
 from open_rl.report.html.step import step_block, step_columns
-from open_rl.report.html.token_text import Pieces
+from open_rl.report.html.token_text import TokenTexts
 from open_rl.storage.run_dir import RunDir
 from open_rl.storage.saved_rollouts import load_gaps, load_groups, saved_evaluations, saved_steps
 
@@ -57,7 +57,7 @@ class RunRollouts:
 
     def index(self) -> dict[str, Any]:
         steps = [{"set": s.set, "step": s.step, "columns": s.columns} for s in self.kept]
-        return {"steps": steps, "pieces": self._pieces.texts if steps else []}
+        return {"steps": steps, "tokenTexts": self._token_texts.texts if steps else []}
 
     def notes(self) -> Iterator[str]:
         if any(len(self.wanted[name]) < len(files) for name, files in self._files.items()):
@@ -71,12 +71,12 @@ class RunRollouts:
                 )
         if problems := [step.problem for step in self.kept if step.problem]:
             yield problems[0] + (f", and {len(problems) - 1:,} more files" if problems[1:] else "")
-        if self.kept and not self._pieces.tokenizer:
+        if self.kept and not self._token_texts.tokenizer:
             yield "model/tokenizer.json is missing, so tokens are shown as their ids"
 
     @cached_property
-    def _pieces(self) -> Pieces:
-        return Pieces(self._tokenizer)
+    def _token_texts(self) -> TokenTexts:
+        return TokenTexts(self._tokenizer)
 
     def _read(self, name: str, step: int) -> PackedStep:
         """A report is most needed when a run has gone wrong, so a bad file does not prevent it."""
@@ -89,7 +89,7 @@ class RunRollouts:
             packed.problem = f"left out {error}"
         if groups:
             packed.columns = step_columns(groups, gaps)
-            packed.block = step_block(groups, gaps, self._pieces)
+            packed.block = step_block(groups, gaps, self._token_texts)
         return packed
 
 

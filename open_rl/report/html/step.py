@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from open_rl.report.html.blocks import ABSENT, as_bytes, as_json, encode_block
-from open_rl.report.html.token_text import Pieces
+from open_rl.report.html.blocks import ABSENT, as_json, encode_block, quantize
+from open_rl.report.html.token_text import TokenTexts
 from open_rl.types import Episode, Group, common_prefix
 
 Gaps = Mapping[tuple[int, int], np.ndarray]
@@ -39,21 +39,21 @@ def _worst(gaps: np.ndarray | None) -> float | None:
     return np.inf if np.isnan(worst := np.abs(gaps).max()) else float(f"{worst:.3g}")
 
 
-def step_block(groups: Mapping[int, Group], gaps: Gaps, pieces: Pieces) -> bytes:
+def step_block(groups: Mapping[int, Group], gaps: Gaps, token_texts: TokenTexts) -> bytes:
     """A line of JSON that describes the groups, then five planes with a byte for each token."""
-    tape, described = _Tape(), {}
+    tokens, described = _TokenBuffer(), {}
     for number, group in groups.items():
         described[number] = {
             "origin": group.task.origin,
             "answer": group.task.columns.get("answer"),
-            "prompt": tape.add(group.task.prompt_ids),
+            "prompt": tokens.add(group.task.prompt_ids),
             "samples": [
-                _describe(episode, with_text=not pieces.tokenizer)
-                | tape.add_episode(episode, group.task.prompt_ids, gaps.get((number, sample)))
+                _describe(episode, with_text=not token_texts.tokenizer)
+                | tokens.add_episode(episode, group.task.prompt_ids, gaps.get((number, sample)))
                 for sample, episode in enumerate(group.episodes)
             ],
         }
-    return encode_block(as_json(described) + b"\n", *tape.planes(pieces))
+    return encode_block(as_json(described) + b"\n", *tokens.planes(token_texts))
 
 
 def _describe(episode: Episode, *, with_text: bool) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def _describe(episode: Episode, *, with_text: bool) -> dict[str, Any]:
     }
 
 
-class _Tape:
+class _TokenBuffer:
     """A step's tokens end to end. What is added is known by its start and stop."""
 
     def __init__(self) -> None:
@@ -105,16 +105,16 @@ class _Tape:
             self._gaps.append((start, self._borders[-1], gaps))
         return {"sequences": sequences}
 
-    def planes(self, pieces: Pieces) -> list[bytes]:
+    def planes(self, token_texts: TokenTexts) -> list[bytes]:
         """Three for the number of a token's piece, one for its logprob and one for its gap."""
         ids, sampled = np.concatenate(self._ids), np.concatenate(self._sampled)
         borders = np.diff(sampled, prepend=False, append=False)
         borders[self._borders] = True
-        numbers = pieces.number(ids, borders[:-1]).view(np.uint8).reshape(-1, 4)
+        numbers = token_texts.number(ids, borders[:-1]).view(np.uint8).reshape(-1, 4)
         logprobs, gaps = np.full((2, len(ids)), ABSENT, np.int8)
-        logprobs[sampled] = as_bytes(np.concatenate(self._logprobs))
+        logprobs[sampled] = quantize(np.concatenate(self._logprobs))
         measured = np.zeros(len(ids), bool)
         for start, stop, _ in self._gaps:
             measured[start:stop] = sampled[start:stop]
-        gaps[measured] = as_bytes(np.concatenate([[], *(values for *_, values in self._gaps)]))
+        gaps[measured] = quantize(np.concatenate([[], *(values for *_, values in self._gaps)]))
         return [plane.tobytes() for plane in (*numbers.T[:3], logprobs, gaps)]

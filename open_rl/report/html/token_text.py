@@ -16,7 +16,7 @@ _INCOMPLETE = "\ufffd"
 _LONGEST_CLUSTER = 12
 
 
-class Pieces:
+class TokenTexts:
     """Numbers each distinct text, so that the page holds it once. With no tokenizer, ids show."""
 
     def __init__(self, file: Path) -> None:
@@ -46,7 +46,7 @@ class Pieces:
             self._alone[token] = self._number(text := self._decode((token,)))
             if _INCOMPLETE in text:
                 self._partial.append(token)
-        pieces = np.fromiter(map(self._alone.get, distinct.tolist()), "<u4")[places]
+        numbers = np.fromiter(map(self._alone.get, distinct.tolist()), "<u4")[places]
         partial = np.isin(distinct, self._partial)[places]
         joins, stop = np.append(partial & ~borders, False), 0
         for start in np.flatnonzero(partial).tolist():
@@ -55,8 +55,8 @@ class Pieces:
                     text = self._spell(tuple(ids[start:stop].tolist()))
                     if not (text.endswith(_INCOMPLETE) and joins[stop]):
                         break
-                pieces[start], pieces[start + 1 : stop] = self._number(text), CONTINUES
-        return pieces
+                numbers[start], numbers[start + 1 : stop] = self._number(text), CONTINUES
+        return numbers
 
     def _number(self, text: str) -> int:
         return self._numbers.setdefault(text, len(self._numbers))

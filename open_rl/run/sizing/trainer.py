@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 
 from open_rl.cluster.gpus import require_usable_gpus
-from open_rl.cluster.placement import require_whole_copies
+from open_rl.cluster.placement import require_complete_replicas
 from open_rl.config import ResourcesConfig
 from open_rl.errors import ConfigError
 from open_rl.model.constants import BUCKET_BYTES
@@ -56,7 +56,7 @@ def trainer_options(plan: Plan, rank_nodes: Sequence[int], gpu: Gpu | None) -> l
         local = rank_nodes.count(0)
         small = gpu and state_bytes(plan, precision) / local <= _REPLICA_SHARE * gpu.total_bytes
         shards = local if small and ranks % local == 0 else ranks
-    require_whole_copies(shards, ranks)
+    require_complete_replicas(shards, ranks)
     sampled = plan.train and not plan.config.supervised
     prompt = round(fmean(len(task.prompt_ids) for task in plan.train)) if sampled else 0
     preferred = [TrainerSizing.pack_length]

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models
 import tiny
 from open_rl.cli import main
 from open_rl.report.html.page import write_report
-from open_rl.report.html.token_text import Pieces
+from open_rl.report.html.token_text import TokenTexts
 from open_rl.storage.run_dir import RunDir, exclusive
 from open_rl.storage.saved_rollouts import save_gaps, save_groups, step_file
 from open_rl.types import Group, Score, Task
@@ -268,10 +268,10 @@ def test_sentencepiece_keeps_its_spaces_and_bad_bytes_spoil_no_neighbour(tmp_pat
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    pieces = Pieces(tmp_path / "tokenizer.json")
-    numbers = pieces.number(np.array([1, 2, 3, 2, 1, 99, 2, 3]), borders=np.arange(8) == 7)
+    token_texts = TokenTexts(tmp_path / "tokenizer.json")
+    numbers = token_texts.number(np.array([1, 2, 3, 2, 1, 99, 2, 3]), borders=np.arange(8) == 7)
     shown = [" b", "é", "", "\ufffd", " b", "<id 99>", "\ufffd", "\ufffd"]
-    assert [pieces.texts[number] for number in numbers] == shown
+    assert [token_texts.texts[number] for number in numbers] == shown
 
 
 def test_all_text_stays_text(tmp_path, page, show):

@@ -109,10 +109,10 @@ function chart(runs, title, metrics, reach) {
       [...broken].map((at) => shape("path", { class: "broken", d: `M${at - 3} 1l6 6m0 -6l-6 6` })),
     ];
   });
-  const cursor = shape("path", { class: "cursor" });
+  const crosshair = shape("path", { class: "crosshair" });
   const marker = shape("path", { class: "marker", d: `M${LEFT} ${TOP}V${BOTTOM}` });
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, class: "plot", role: "img" };
-  const plot = shape("svg", { ...frame, "aria-label": plain(title) }, axes, marker, lines, cursor);
+  const plot = shape("svg", { ...frame, "aria-label": plain(title) }, axes, marker, lines, crosshair);
 
   // A pixel can hold many steps, so the height picks among them. That lets a spike be hit.
   function closestPoint(event) {
@@ -131,7 +131,7 @@ function chart(runs, title, metrics, reach) {
   }
   plot.onpointermove = (event) => {
     const closest = closestPoint(event);
-    cursor.setAttribute("d", `M${x(closest.step)} ${TOP}V${BOTTOM}`);
+    crosshair.setAttribute("d", `M${x(closest.step)} ${TOP}V${BOTTOM}`);
     const rows = series.map(({ style, label, steps, values }) => {
       const i = nearestIndex(steps, closest.step);
       const [step, value] = [steps[i], values[i]];
@@ -140,7 +140,7 @@ function chart(runs, title, metrics, reach) {
     });
     showTooltip(event, rows);
   };
-  plot.onpointerleave = () => (cursor.removeAttribute("d"), hideTooltip());
+  plot.onpointerleave = () => (crosshair.removeAttribute("d"), hideTooltip());
   plot.onclick = (event) => browsePoint(closestPoint(event));
 
   const keys = metrics.map((metric, m) => {

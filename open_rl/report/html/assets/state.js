@@ -26,7 +26,7 @@ async function readBlock({ block, run }) {
   const [logprobs, gaps] = [3, 4].map((n) => plane(n, Int8Array));
   return {
     groups: parseJson(bytes.subarray(0, start)),
-    text: (i) => run.pieces[low[i] | (middle[i] << 8) | (high[i] << 16)],
+    text: (i) => run.tokenTexts[low[i] | (middle[i] << 8) | (high[i] << 16)],
     logprob: (i) => fromByte(logprobs[i]),
     gap: (i) => fromByte(gaps[i]),
   };
