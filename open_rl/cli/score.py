@@ -21,9 +21,9 @@ from open_rl.data import rows
 from open_rl.data.cells import decoded
 from open_rl.data.sources import read_rows
 from open_rl.errors import DataError, RewardError, refuse_bad_rows
-from open_rl.rewards.routing import idle, resolve_rewards, unjudgeable
+from open_rl.rewards.routing import resolve_rewards, unjudgeable, unused_rewards
 from open_rl.rewards.scorer import Scorer
-from open_rl.rewards.verifiers.code.imports import MISSING_IMPORTS, MOST_SHOWN
+from open_rl.rewards.verifiers.code.imports import MAX_SHOWN, MISSING_IMPORTS
 from open_rl.system.terminal import printable
 from open_rl.types import Episode, Prompt, Score, Task, Turn
 
@@ -55,7 +55,7 @@ def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: 
         raise DataError(f"{source.path}: has no rows")
     unjudged = unjudgeable(configs, rewards, tasks, env=False)
     refuse_bad_rows(problems + [f"{task.origin}: {cause}" for task, cause in unjudged])
-    refuse_bad_rows(idle(rewards, tasks))
+    refuse_bad_rows(unused_rewards(rewards, tasks))
     columns = dict.fromkeys(name for task in tasks for name in task.columns)
     asyncio.run(_report(Scorer(rewards, list(columns), steps=0), pairs, as_json))
 
@@ -101,7 +101,7 @@ async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bo
     speed = len(pairs) / (time.perf_counter() - start)
     print(f"{len(pairs):,} rows, mean reward {mean}: {tally} ({speed:,.0f} rows/s)", file=notes)
     if modules:
-        names = ", ".join(f"{name} ({count:,})" for name, count in modules.most_common(MOST_SHOWN))
+        names = ", ".join(f"{name} ({count:,})" for name, count in modules.most_common(MAX_SHOWN))
         fix = "To add a package, list it in the code reward's option `packages`"
         print(
             printable(f"Replies tried to import what the sandbox lacks: {names}. {fix}"), file=notes

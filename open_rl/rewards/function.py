@@ -36,7 +36,7 @@ class RewardFunction:
         self, arguments: dict[str, Any], timeout: float
     ) -> list[Score] | Awaitable[list[Score]]:
         """A score for each of `arguments["completions"]`. A failure abstains on all of them."""
-        call = _Call(len(arguments["completions"]), self._is_verifier)
+        call = _CallResult(len(arguments["completions"]), self._is_verifier)
         arguments = arguments | {"log_extra": call.log_extra, "log_metric": call.log_metric}
         if not any(p.kind == p.VAR_KEYWORD for p in self._parameters.values()):
             arguments = {key: value for key, value in arguments.items() if key in self._parameters}
@@ -49,7 +49,7 @@ class RewardFunction:
             return call.fail(error)
 
 
-class _Call:
+class _CallResult:
     """Gathers what one call logs and returns."""
 
     def __init__(self, replies: int, from_verifier: bool) -> None:

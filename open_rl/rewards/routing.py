@@ -101,7 +101,7 @@ def unjudgeable(
     return problems
 
 
-def idle(rewards: Sequence[Reward], tasks: Sequence[Task]) -> list[str]:
+def unused_rewards(rewards: Sequence[Reward], tasks: Sequence[Task]) -> list[str]:
     """A reward may pass over a row that another judges, but not over every row."""
     problems = []
     for reward in (r for r in rewards if not any(r.applies_to(task.columns) for task in tasks)):

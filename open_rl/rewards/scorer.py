@@ -90,14 +90,14 @@ def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
     return Reply(text, prompt, episode.length or None, max_tokens, cut_off)
 
 
-def _combine(played: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:
+def _combine(from_env: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:
     total = Score(
-        None, dict(played.parts), played.timed_out, played.error, extra=dict(played.extra)
+        None, dict(from_env.parts), from_env.timed_out, from_env.error, extra=dict(from_env.extra)
     )
-    terms = [] if played.reward is None else [played.reward]
+    terms = [] if from_env.reward is None else [from_env.reward]
     # A reward that returns None does not apply. One that failed may have, so the sum of the
     # others would rank this reply wrongly.
-    failed = played.failed
+    failed = from_env.failed
     for reward, part in parts:
         total.parts[reward.config.label] = part.reward
         total.timed_out |= part.timed_out

@@ -2,10 +2,10 @@
 
 import re
 
-from open_rl.rewards.verifiers.code.imports import LONGEST_NAME, MISSING_IMPORTS, MOST_NAMES
+from open_rl.rewards.verifiers.code.imports import MAX_NAME_LEN, MAX_NAMES, MISSING_IMPORTS
 from open_rl.types import Episode
 
-_NOT_FOUND = re.compile(rf"^ModuleNotFoundError: No module named '(\w{{1,{LONGEST_NAME}}})'$", re.M)
+_NOT_FOUND = re.compile(rf"^ModuleNotFoundError: No module named '(\w{{1,{MAX_NAME_LEN}}})'$", re.M)
 
 
 def missing_modules(episode: Episode) -> list[str]:
@@ -14,4 +14,4 @@ def missing_modules(episode: Episode) -> list[str]:
     for message in episode.text.messages:
         if message["role"] == "tool" and message.get("name") == "python":
             names += _NOT_FOUND.findall(message["content"])
-    return list(dict.fromkeys(names))[:MOST_NAMES]
+    return list(dict.fromkeys(names))[:MAX_NAMES]

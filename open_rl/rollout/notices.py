@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from open_rl.rewards.verifiers.code.imports import MOST_SHOWN
+from open_rl.rewards.verifiers.code.imports import MAX_SHOWN
 from open_rl.rollout.missing_imports import missing_modules
 from open_rl.types import Episode
 
@@ -26,7 +26,7 @@ class Notices:
             if (error := episode.score.error) and not self._error_shown:
                 self._error_shown = True
                 self.tell(f"A reward or env failed and abstained (see reward/errors): {error}")
-        if new := sorted(missing - self._modules_shown)[: MOST_SHOWN - len(self._modules_shown)]:
+        if new := sorted(missing - self._modules_shown)[: MAX_SHOWN - len(self._modules_shown)]:
             self._modules_shown.update(new)
             self.tell(
                 "Replies tried to import modules that the sandbox lacks (see "

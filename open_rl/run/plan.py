@@ -22,7 +22,7 @@ from open_rl.envs.settings import EnvSettings
 from open_rl.errors import ConfigError, refuse_bad_rows
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import open_teacher
-from open_rl.rewards.routing import AUTO, Reward, idle, resolve_rewards, unjudgeable
+from open_rl.rewards.routing import AUTO, Reward, resolve_rewards, unjudgeable, unused_rewards
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.episode_runner import EpisodeRunner
 from open_rl.rollout.turns import EpisodeLimits
@@ -165,7 +165,7 @@ def make_plan(
     if skipped:  # `auto` may now need fewer verifiers.
         rewards = resolve_rewards(configs, tasks, packages)
     if training:
-        refuse_bad_rows(idle(rewards, tasks))
+        refuse_bad_rows(unused_rewards(rewards, tasks))
     plan = Plan(config, model, train, sizes, evals, rewards, skipped, teacher, commits)
     if config.trainer.pack_length and config.trainer.pack_length < plan.longest_trained:
         raise ConfigError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from open_rl.envs.builtin.openenv_client import Client, Refusal
+from open_rl.envs.builtin.openenv_client import OpenEnvClient, ServerError
 from open_rl.envs.env import Env, Feedback, Tool
 from open_rl.errors import ConfigError, OpenRLError, nearest
 
@@ -28,7 +28,7 @@ class OpenEnv(Env):
             raise ConfigError("openenv: url must be http(s)://HOST, with no credentials or query")
         self.url = url.rstrip("/")
         self.action_field, self.observation_fields = action_field, observation_fields
-        self.client = Client(self.url, timeout)
+        self.client = OpenEnvClient(self.url, timeout)
 
     async def reset(self, row: dict[str, Any]) -> str | None:
         schema = await self.client.schema()
@@ -79,12 +79,12 @@ class OpenEnv(Env):
     async def _act(self, action: dict[str, Any]) -> Feedback:
         try:
             result = await self.client.ask("step", action)
-        except Refusal as refusal:
-            if refusal.code not in ("VALIDATION_ERROR", "EXECUTION_ERROR", "SESSION_ERROR"):
+        except ServerError as error:
+            if error.code not in ("VALIDATION_ERROR", "EXECUTION_ERROR", "SESSION_ERROR"):
                 raise
             # The server drops the session if one of the action's own validators rejects it.
-            dropped = refusal.code == "SESSION_ERROR"
-            return Feedback(f"{refusal} {self.instruction}".strip(), done=dropped)
+            dropped = error.code == "SESSION_ERROR"
+            return Feedback(f"{error} {self.instruction}".strip(), done=dropped)
         text = (_tool_text if self.is_mcp else self._text)(result["observation"])
         reward = 0.0 if result.get("reward") is None else result["reward"]
         return Feedback(text or "(no output)", reward, bool(result.get("done")))

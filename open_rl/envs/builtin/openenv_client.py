@@ -13,11 +13,11 @@ import aiohttp
 
 from open_rl.errors import EnvError
 
-_MOST_BYTES = 100 * 2**20
+_MAX_MESSAGE_BYTES = 100 * 2**20
 _schemas: dict[str, dict[str, Any]] = {}
 
 
-class Refusal(EnvError):
+class ServerError(EnvError):
     """An error that the server sent, with its code."""
 
     def __init__(self, message: str, code: str = "") -> None:
@@ -25,7 +25,7 @@ class Refusal(EnvError):
         self.code = code
 
 
-class Client:
+class OpenEnvClient:
     """One session. A lost connection or a slow answer raises an EnvError."""
 
     def __init__(self, url: str, timeout: float) -> None:
@@ -44,25 +44,27 @@ class Client:
 
     async def connect(self) -> None:
         """Waits until the server has a free session."""
-        async with _queue(self._url, asyncio.get_running_loop()):
+        async with _connect_slots(self._url, asyncio.get_running_loop()):
             while True:
                 url = f"{self._url}/ws"
-                self._socket = await self._session().ws_connect(url, max_msg_size=_MOST_BYTES)
+                self._socket = await self._session().ws_connect(
+                    url, max_msg_size=_MAX_MESSAGE_BYTES
+                )
                 self._answer = asyncio.create_task(self._socket.receive())
                 try:
                     await self.ask("state")  # A full server accepts the socket, then says so.
                     return
-                except Refusal as refusal:
-                    if refusal.code in ("EXECUTION_ERROR", "VALIDATION_ERROR"):
+                except ServerError as error:
+                    if error.code in ("EXECUTION_ERROR", "VALIDATION_ERROR"):
                         return  # Admitted, but there is no state before a reset.
-                    if refusal.code != "CAPACITY_REACHED":
+                    if error.code != "CAPACITY_REACHED":
                         raise
                 await self._socket.close()
                 await asyncio.sleep(0.2)
 
     async def ask(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
         assert self._socket is not None
-        with suppress(ConnectionError):  # It may have said why it closed.
+        with suppress(ConnectionError):  # It may have details why it closed.
             await self._socket.send_json({"type": kind} | ({} if data is None else {"data": data}))
         done, _ = await asyncio.wait([self._answer], timeout=self._timeout)
         if not done or (message := self._answer.result()).type != aiohttp.WSMsgType.TEXT:
@@ -71,8 +73,8 @@ class Client:
         # The server's pings are answered only while we listen, and a turn may take minutes.
         self._answer = asyncio.create_task(self._socket.receive())
         if (answer := message.json())["type"] == "error":
-            said = answer["data"]
-            raise Refusal(f"Server error: {said.get('message')}", said.get("code", ""))
+            details = answer["data"]
+            raise ServerError(f"Server error: {details.get('message')}", details.get("code", ""))
         return answer["data"]
 
     async def close(self) -> None:
@@ -90,6 +92,6 @@ class Client:
 
 
 @cache
-def _queue(url: str, loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+def _connect_slots(url: str, loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
     """Episodes are admitted in order, and only the first few keep asking a full server."""
     return asyncio.Semaphore(8)

@@ -39,7 +39,9 @@ class LoopSession(Session):
         self._answers: list[asyncio.Future[Sampled]] = []
 
     async def open(self, arguments: dict[str, Any]) -> Request | dict[str, Any]:
-        self._playing = asyncio.create_task(self._play(arguments | {"sample": self._sample}))
+        self._agent_task = asyncio.create_task(
+            self._run_agent(arguments | {"sample": self._sample})
+        )
         return await self._next()
 
     async def resume(self, outcome: Sampled | LimitReached) -> Request | dict[str, Any]:
@@ -50,14 +52,14 @@ class LoopSession(Session):
         return await self._next()
 
     async def close(self, failed: bool) -> float | None:
-        if self._answers and not self._playing.done():
+        if self._answers and not self._agent_task.done():
             for answer in self._answers:  # Raises CancelledError in the loop, sync or async.
                 answer.cancel()
-            await asyncio.wait([self._playing], timeout=1)
-        self._playing.cancel()
+            await asyncio.wait([self._agent_task], timeout=1)
+        self._agent_task.cancel()
         return 0.0
 
-    async def _play(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _run_agent(self, arguments: dict[str, Any]) -> dict[str, Any]:
         named = inspect.signature(self.function).parameters
         wanted = {name: value for name, value in arguments.items() if name in named}
         try:
@@ -95,10 +97,10 @@ class LoopSession(Session):
     async def _next(self) -> Request | dict[str, Any]:
         asking = asyncio.create_task(self._requests.get())
         try:
-            await asyncio.wait([asking, self._playing], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([asking, self._agent_task], return_when=asyncio.FIRST_COMPLETED)
         finally:
             asking.cancel()
-        if self._playing.done():
-            return self._playing.result()
+        if self._agent_task.done():
+            return self._agent_task.result()
         request, self._answer = asking.result()
         return request

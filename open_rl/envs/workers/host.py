@@ -31,7 +31,7 @@ _BUILTIN = {
 }
 
 
-class EnvHost:
+class SessionHost:
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
         self._tools = [_load(name, "tools") for name in settings.tools]

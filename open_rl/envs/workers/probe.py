@@ -39,12 +39,14 @@ async def probe(session: EnvSession | LoopSession, *arguments: Any) -> Probe:
     if isinstance(session, LoopSession):
         return Probe(opening, why_loop_never_rewards(session.function.func))
     after, answers = _random_state(), []
-    state = {name: _essence(_PlainRepr().repr(value)) for name, value in vars(session.env).items()}
+    state = {
+        name: _stable_hash(_PlainRepr().repr(value)) for name, value in vars(session.env).items()
+    }
     why_no_reward = why_env_never_rewards(session.env, session.tools.values())
     with suppress(Exception):  # An env need not accept these replies.
         for reply in _REPLIES:
             feedback = await session.step(reply)
-            answers.append((_essence(repr(feedback.observation)), feedback.reward))
+            answers.append((_stable_hash(repr(feedback.observation)), feedback.reward))
             if feedback.done:
                 break
     return Probe(
@@ -65,7 +67,7 @@ class _PlainRepr(reprlib.Repr):
         return repr(value) if isinstance(value, bool) else ""
 
 
-def _essence(text: str) -> int:
+def _stable_hash(text: str) -> int:
     return hash(_INCIDENTAL.sub("", text))
 
 

@@ -41,7 +41,7 @@ class Session:
         """Sync code cannot be cancelled, so it may still be running."""
         return self._busy_threads > 0
 
-    async def call(self, function: Callable[..., Any], *, apart: bool = False) -> Any:
+    async def call(self, function: Callable[..., Any], *, new_thread: bool = False) -> Any:
         def run() -> Any:
             try:
                 return function()
@@ -50,7 +50,7 @@ class Session:
 
         if inspect.iscoroutinefunction(function):
             return await function()
-        thread = ThreadPoolExecutor(1) if apart or self.stuck else self._thread
+        thread = ThreadPoolExecutor(1) if new_thread or self.stuck else self._thread
         self._busy_threads += 1
         future = asyncio.get_running_loop().run_in_executor(thread, run)
         future.add_done_callback(self._thread_is_free)
@@ -70,12 +70,12 @@ class EnvSession(Session):
         super().__init__()
         self._build, self._max_characters = build, max_characters
         self.env = Env()
-        self._shared, self._own = by_name(tools), by_name(())
+        self._config_tools, self._env_tools = by_name(tools), by_name(())
         self._ended = False
 
     @property
     def tools(self) -> dict[str, Callable[..., Any] | Tool]:
-        return self._shared | self._own
+        return self._config_tools | self._env_tools
 
     async def open(
         self, row: dict[str, Any], prompt_tokens: int
@@ -86,8 +86,8 @@ class EnvSession(Session):
         """
         self.env = await self.call(self._build)
         opening = as_messages(await self.call(partial(self.env.reset, row)))
-        self._own = by_name(self.env.tools)
-        schemas = as_json(list(map(tool_schema, self._own.values())))
+        self._env_tools = by_name(self.env.tools)
+        schemas = as_json(list(map(tool_schema, self._env_tools.values())))
         if (size := characters([opening, schemas])) > prompt_tokens * _CHARACTERS_PER_TOKEN:
             raise EnvError(
                 f"`reset` adds {size:,} characters to the prompt, and there is room for "
@@ -104,7 +104,7 @@ class EnvSession(Session):
 
     async def use_tools(self, calls: list[Call], offered: list[str]) -> Feedback:
         """An Env's own tools share its state, so they run in order. Others run at once."""
-        if any(call.name in self._own for call in calls):
+        if any(call.name in self._env_tools for call in calls):
             results = [await self._use(call, offered) for call in calls if not self._ended]
         else:
             results = await asyncio.gather(*(self._use(call, offered) for call in calls))
@@ -130,7 +130,7 @@ class EnvSession(Session):
         try:
             function, arguments = bind(tools[call.name], call.arguments)
             result = await self.call(
-                partial(function, **arguments), apart=call.name not in self._own
+                partial(function, **arguments), new_thread=call.name not in self._env_tools
             )
             feedback = result if isinstance(result, Feedback) else Feedback(result)
             text = as_text(feedback.observation)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from pydantic import field_validator
 
-from open_rl.envs.builtin import reasoning_gym as adapter
+from open_rl.envs.builtin import reasoning_gym as gym_module
 from open_rl.envs.builtin.openenv import OpenEnv
 from open_rl.envs.builtin.reasoning_gym import ReasoningGym
 from open_rl.envs.env import Feedback
@@ -30,7 +30,7 @@ def reward(env, answer):
 
 
 def fresh_question(task, seed):
-    adapter._problem.cache_clear()
+    gym_module._problem.cache_clear()
     return ReasoningGym(task).reset({"seed": seed})
 
 
@@ -52,7 +52,7 @@ def test_every_task_rewards_its_reference_and_runs_no_answer(tmp_path, monkeypat
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     trace = tmp_path / "ran"
     code = f"open({str(trace)!r}, 'w').close()"
-    for task in sorted(DATASETS.keys() - adapter.REFUSED.keys()):
+    for task in sorted(DATASETS.keys() - gym_module.REFUSED.keys()):
         env = started(task, seed=123_456)
         if env.entry["answer"] is not None:
             assert reward(env, env.entry["answer"]) == 1, task
@@ -131,7 +131,7 @@ def test_a_row_chooses_its_task_and_config():
 )
 def test_bad_reasoning_gym_options(options, message, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    adapter._dataset.cache_clear()
+    gym_module._dataset.cache_clear()
     with pytest.raises(ConfigError, match=message):
         ReasoningGym(**options).reset({"seed": 77})
 
@@ -245,7 +245,7 @@ def url():
         yield address
 
 
-def play(url, *replies, row=None, **options):
+def run_episode(url, *replies, row=None, **options):
     async def episode():
         env = OpenEnv(url, **options)
         try:
@@ -258,7 +258,7 @@ def play(url, *replies, row=None, **options):
 
 
 def test_the_reply_fills_a_field(url):
-    assert play(url, "5", " 3\n", action_field="guess") == [
+    assert run_episode(url, "5", " 3\n", action_field="guess") == [
         "hint: Guess digit 13.\nguesses: 0",
         Feedback("hint: Wrong.\nguesses: 1", -0.25),
         Feedback("hint: Right.\nguesses: 2", 1.0, done=True),
@@ -266,7 +266,7 @@ def test_the_reply_fills_a_field(url):
 
 
 def test_the_reply_is_a_json_action(url):
-    first, last = play(url, 'So:\n```json\n{"guess": "3"}\n```', observation_fields=["hint"])
+    first, last = run_episode(url, 'So:\n```json\n{"guess": "3"}\n```', observation_fields=["hint"])
     assert first.startswith("Guess digit 13.\n\nReply with one JSON")
     assert '"guess"' in first and "metadata" not in first
     assert last == Feedback("Right.", 1.0, done=True)
@@ -287,18 +287,18 @@ def test_the_reply_is_a_json_action(url):
     ids=lambda reply: ascii(reply[:20]),
 )
 def test_a_bad_action_gets_an_error_and_another_try(url, reply):
-    _, bad, good = play(url, reply, '{"guess": "3"}')
+    _, bad, good = run_episode(url, reply, '{"guess": "3"}')
     assert "error" in bad.observation.lower() and '"guess"' in bad.observation
     assert (bad.reward, bad.done, good.reward) == (0, False, 1)
 
 
 def test_an_action_that_costs_the_session_ends_the_episode(url):
-    _, last = play(url, "rude", action_field="guess")
+    _, last = run_episode(url, "rude", action_field="guess")
     assert (last.reward, last.done) == (0, True)
 
 
 def test_a_row_without_a_seed_still_fixes_the_problem(url):
-    a, again, b = (play(url, row={"prompt": prompt}) for prompt in "aab")
+    a, again, b = (run_episode(url, row={"prompt": prompt}) for prompt in "aab")
     assert a == again != b
 
 
@@ -308,7 +308,7 @@ def test_a_row_without_a_seed_still_fixes_the_problem(url):
 )
 def test_field_names_are_checked_at_reset(url, options, message):
     with pytest.raises(ConfigError, match=message):
-        play(url, **options)
+        run_episode(url, **options)
 
 
 @pytest.mark.parametrize(
@@ -323,7 +323,7 @@ def test_a_url_with_credentials_is_refused_and_not_repeated(address):
 
 def test_a_url_that_is_no_openenv_server(url):
     with pytest.raises(OpenRLError, match="no OpenEnv server"):
-        play(f"{url}/elsewhere")
+        run_episode(f"{url}/elsewhere")
 
 
 def test_episodes_wait_for_a_full_server():

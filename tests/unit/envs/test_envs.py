@@ -127,13 +127,13 @@ def test_each_limit_ends_only_its_episode(plan):
         [call("act", how="sleep")],
         [call("act", how="spin")],
     ]
-    played = episodes(limited, *scripts)
-    assert [e.limit for e in played] == [None, "turns", *["tokens"] * 3, "time", "time"]
-    assert [e.truncated for e in played] == [False, *[True] * 6]
+    ended = episodes(limited, *scripts)
+    assert [e.limit for e in ended] == [None, "turns", *["tokens"] * 3, "time", "time"]
+    assert [e.truncated for e in ended] == [False, *[True] * 6]
     # Neither a call's arguments nor its result pass for an answer.
-    assert [e.score.reward for e in played] == [1, *[0] * 6]
-    assert all(e.length <= 400 and e.sequences[0].trained[-1] for e in played)
-    metrics = eval_metrics([Group(limited.train[0], played)], 1)
+    assert [e.score.reward for e in ended] == [1, *[0] * 6]
+    assert all(e.length <= 400 and e.sequences[0].trained[-1] for e in ended)
+    metrics = eval_metrics([Group(limited.train[0], ended)], 1)
     assert [metrics[f"episode/out_of_{x}"] * 7 for x in ("turns", "tokens", "time")] == [1, 3, 2]
     assert metrics["episode/tool_calls"] == pytest.approx(4 / 7)
 
@@ -144,10 +144,10 @@ def test_a_slow_tool_holds_up_no_other_episode_or_call(plan):
         [call("act", how="wait"), "4"],
         [call("act", how="wait") + call("act", how="signal"), "4"],
     )
-    played = episodes(
+    ended = episodes(
         plan(TOOLS, tools=LISTED, rollout={"max_seconds": 20}), *[waiting] * 40, last, requests=1
     )
-    assert [episode.score.reward for episode in played] == [1] * 41
+    assert [episode.score.reward for episode in ended] == [1] * 41
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 struck = Path(__file__).with_name("struck")
 
 async def act(how: str) -> str:
-    if how == "wait":  # It is in a call when the host dies.
+    if how == "wait":  # It is in a call when the worker dies.
         while not struck.exists(): await asyncio.sleep(0.01)
         await asyncio.sleep(0.1)
     elif how != "pass":
@@ -432,10 +432,10 @@ def noted(note):
 def test_an_agent_loop_cannot_train_a_token_that_was_not_sampled_there(plan):
     bugs = ["", "skips a turn", "trains the tool", "other context", "short mask", "no such token"]
     rows = [{"question": "q", "bug": bug} for bug in bugs]
-    played = episodes(
+    ended = episodes(
         plan(LOOP, rows, env="MINE:agent", reward="MINE:noted"), *[["abcdef", "g"]] * 6
     )
-    assert [(e.score.reward, e.trained_tokens, e.truncated) for e in played[:2]] == [
+    assert [(e.score.reward, e.trained_tokens, e.truncated) for e in ended[:2]] == [
         (7, 5, False),
         (7, 2, False),
     ]
@@ -445,7 +445,7 @@ def test_an_agent_loop_cannot_train_a_token_that_was_not_sampled_there(plan):
         "5 tool_mask for 6",
         "token ids",
     ]
-    for episode, cause in zip(played[2:], causes, strict=True):
+    for episode, cause in zip(ended[2:], causes, strict=True):
         assert episode.score.reward is None and re.search(cause, episode.score.error)
 
 
@@ -470,19 +470,19 @@ def test_a_loop_that_meets_a_limit_is_scored_and_one_that_fails_harms_no_other(p
     rows = [{"question": "q", "does": does} for does in ("", "run on", "catch", "exit", "text")]
     rows.append({"question": "q", "does": "bare"})
     unruly = plan(UNRULY, rows, env="MINE:agent", reward=[], rollout={"max_turns": 2})
-    played = episodes(unruly, *[["a", "b"]] * 6)
-    assert [e.score.reward for e in played] == [1, 0, -1, None, None, None]
-    assert "must return a dict" in played[5].score.error
-    assert [e.limit for e in played[:3]] == [None, "turns", "turns"]
-    assert "sys.exit" in played[3].score.error and "TypeError" in played[4].score.error
+    ended = episodes(unruly, *[["a", "b"]] * 6)
+    assert [e.score.reward for e in ended] == [1, 0, -1, None, None, None]
+    assert "must return a dict" in ended[5].score.error
+    assert [e.limit for e in ended[:3]] == [None, "turns", "turns"]
+    assert "sys.exit" in ended[3].score.error and "TypeError" in ended[4].score.error
 
 
 def test_a_host_that_fails_to_start_is_replaced(plan):
     once = "mark = Path(__file__).with_name('mark')\nif mark.exists(): mark.unlink(); 1 / 0\n"
     source = TOOLS.replace("os._exit(1)", "mark.touch(); os._exit(1)") + once
     flaky = plan(source, tools=LISTED, env={"max_episodes": 1})
-    played = episodes(flaky, [call("act", how="crash")], ["4"], ["4"])
-    assert [episode.score.reward for episode in played] == [None, None, 1]
+    ended = episodes(flaky, [call("act", how="crash")], ["4"], ["4"])
+    assert [episode.score.reward for episode in ended] == [None, None, 1]
 
 
 def test_a_row_cannot_offer_a_tool_that_nothing_implements(plan):
@@ -492,7 +492,7 @@ def test_a_row_cannot_offer_a_tool_that_nothing_implements(plan):
 
 
 @pytest.mark.slow
-def test_reasoning_gym_plays_through_the_config(plan):
+def test_reasoning_gym_runs_through_the_config(plan):
     env = {"name": "reasoning_gym", "options": {"task": "chain_sum", "config": {"max_terms": 2}}}
     gym = plan(data={"train": "seeds:0-1"}, env=env, reward=[])
     (first,) = episodes(gym, ["?"])
@@ -503,7 +503,7 @@ def test_reasoning_gym_plays_through_the_config(plan):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mcp", [False, True])
-def test_openenv_plays_through_the_config_even_with_one_session(mcp, plan):
+def test_openenv_runs_through_the_config_even_with_one_session(mcp, plan):
     with openenv_server(mcp=mcp, max_sessions=1) as url:
         env = {
             "name": "openenv",
@@ -511,5 +511,5 @@ def test_openenv_plays_through_the_config_even_with_one_session(mcp, plan):
         }
         game = plan(data={"train": "seeds:3-6", "system_prompt": "Guess."}, env=env, reward=[])
         say = (lambda digit: call("guess", digit=digit)) if mcp else str
-        played = episodes(game, *([say(9), say(digit)] for digit in range(3, 7)))
-    assert all(len(e.turns) == 2 and not e.truncated and e.score.reward > 0 for e in played)
+        ended = episodes(game, *([say(9), say(digit)] for digit in range(3, 7)))
+    assert all(len(e.turns) == 2 and not e.truncated and e.score.reward > 0 for e in ended)

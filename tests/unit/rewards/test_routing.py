@@ -50,8 +50,8 @@ def test_a_rows_dataset_picks_its_verifier(score):
 
 
 def test_a_row_can_say_that_its_reply_was_cut_off(score):
-    marks = [{"truncated": True}, {"truncated": False}, {}, {"truncated": True, "limit": "turns"}]
-    rows = [{"dataset": "math", "answer": 18, "completion": "It is 18"} | mark for mark in marks]
+    flags = [{"truncated": True}, {"truncated": False}, {}, {"truncated": True, "limit": "turns"}]
+    rows = [{"dataset": "math", "answer": 18, "completion": "It is 18"} | flag for flag in flags]
     assert score(rows)[0] == score(rows, as_csv=True)[0] == [0, 1, 1, 1]
     assert "line 1: `truncated` must be" in score([rows[0] | {"truncated": "?"}], status=1)[1]
 

@@ -3,14 +3,15 @@
 import re
 from itertools import pairwise
 
-from open_rl.rewards.verifiers.choice.options import MARK
+from open_rl.rewards.verifiers.choice.options import SENTINEL
 
 _IN_WORD = r"[0-9A-Za-z\u00c0-\u024f'\u2019]"
 _LETTER = (
     rf"(?<!{_IN_WORD})(?<!\w[.-])(?<!°)"
     # Before a word, these two are the article and the pronoun, unless they are called options.
     r"(?:(?<=[Oo]ption )|(?<=[Cc]hoice )|"
-    rf"(?!A (?!(?:is|or|and|because|since|as|but|seems|would|was)\b)(?:\d|[A-Za-z]{{2}}|{MARK}))"
+    rf"(?!A (?!(?:is|or|and|because|since|as|but|seems|would|was)\b)"
+    rf"(?:\d|[A-Za-z]{{2}}|{SENTINEL}))"
     r"(?!I (?!(?:is|or|and|because|since)\b)[a-z]))"
     rf"([A-Z])(?!{_IN_WORD}|[-.]\w)"
 )

@@ -5,9 +5,9 @@ import unicodedata
 from collections import defaultdict
 
 # Marks come from Unicode's private use area, so no pattern takes one for a word or a letter.
-_FIRST_MARK = 0xE000
-MARK = "[\ue000-\ue0ff]"
-_MARKUP = re.compile(rf"\\(?:text|math)[a-z]*|\\[()\[\]]|</answer>|[*_`$\"{{}}]|{MARK}")
+_FIRST_SENTINEL = 0xE000
+SENTINEL = "[\ue000-\ue0ff]"
+_MARKUP = re.compile(rf"\\(?:text|math)[a-z]*|\\[()\[\]]|</answer>|[*_`$\"{{}}]|{SENTINEL}")
 _ARTICLE = re.compile(r"^(?:the|an?) ", re.I)
 
 
@@ -26,39 +26,39 @@ def letters_of(text: str, options: dict[str, str]) -> set[str]:
     return same or {letter for letter in texts if texts[letter].casefold() == text.casefold()}
 
 
-class OptionMarker:
-    """Replaces an option's text by a mark. Where one text is inside another, the longer wins."""
+class OptionMasker:
+    """Replaces each option's text by a sentinel."""
 
     def __init__(self, options: dict[str, str]) -> None:
-        self._whole = {letter: plain(text).removesuffix(".") for letter, text in options.items()}
-        self._short = {letter: _ARTICLE.sub("", text) for letter, text in self._whole.items()}
+        self._full = {letter: plain(text).removesuffix(".") for letter, text in options.items()}
+        self._short = {letter: _ARTICLE.sub("", text) for letter, text in self._full.items()}
         # An option whose text is "B" cannot be named by it, because that is another's letter.
-        texts = {*self._whole.values(), *self._short.values()}
+        texts = {*self._full.values(), *self._short.values()}
         self._texts = [text for text in texts if text and text.upper() not in options]
         self._texts.sort(key=len, reverse=True)
-        # The options that each mark stands for. There are several if they share a text.
+        # The options that each sentinel stands for. There are several if they share a text.
         self.letters: dict[str, set[str]] = defaultdict(set)
 
-    def mark_all(self, reply: str) -> str:
-        return self._mark(reply, self._texts)
+    def mask_all(self, reply: str) -> str:
+        return self._mask(reply, self._texts)
 
-    def mark_lettered(self, reply: str) -> str:
+    def mask_lettered(self, reply: str) -> str:
         """Mark only those texts that hold a letter which is no pick, as "Vitamin C" does."""
         texts = [text for text in self._texts if len(text) > 1 and re.search(r"\b[A-Z]\b", text)]
-        return self._mark(reply, texts)
+        return self._mask(reply, texts)
 
-    def _mark(self, reply: str, texts: list[str]) -> str:
+    def _mask(self, reply: str, texts: list[str]) -> str:
         lowered = reply.lower()
         if not (present := "|".join(re.escape(t) for t in texts if t.lower() in lowered)):
             return reply
         # The text must not be part of a word or of a number, as 3 is of -3, 1.3 and 3,000.
-        whole = rf"(?<![\w-])(?<!\d[.,])(?:{present})(?!\w|['\u2019-]\w|[.,]\d)"
-        return re.sub(whole, self._mark_for, reply, flags=re.I)
+        pattern = rf"(?<![\w-])(?<!\d[.,])(?:{present})(?!\w|['\u2019-]\w|[.,]\d)"
+        return re.sub(pattern, self._sentinel_for, reply, flags=re.I)
 
-    def _mark_for(self, found: re.Match[str]) -> str:
-        letters = letters_of(found[0], self._whole) or letters_of(found[0], self._short)
+    def _sentinel_for(self, found: re.Match[str]) -> str:
+        letters = letters_of(found[0], self._full) or letters_of(found[0], self._short)
         if not letters:
             return found[0]
-        mark = chr(_FIRST_MARK + 2 * ord(min(letters)) + (len(letters) > 1))
-        self.letters[mark] |= letters
-        return mark
+        sentinel = chr(_FIRST_SENTINEL + 2 * ord(min(letters)) + (len(letters) > 1))
+        self.letters[sentinel] |= letters
+        return sentinel

@@ -1,12 +1,12 @@
 """Reads which options a reply puts forward, by letter or by text. More than one is a hedge.
 
-The reading never depends on the right answer, so a reply is always one guess at most.
+The finder never depends on the right answer, so a reply is always one guess at most.
 """
 
 import re
 
 from open_rl.rewards.verifiers.choice import letters
-from open_rl.rewards.verifiers.choice.options import MARK, OptionMarker, letters_of, plain
+from open_rl.rewards.verifiers.choice.options import SENTINEL, OptionMasker, letters_of, plain
 
 # A box may hold braces three deep.
 _BOX = r"\\boxed ?\{(" + r"(?:[^{}]|\{" * 3 + r"[^{}]*+" + r"\})*+" * 3 + r")\}"
@@ -20,7 +20,7 @@ _GOES_ON_TO_HEDGE = re.compile(
     r"[\s$*(,]*+(?:/|(?i:or|maybe|perhaps|possibly)\b)|(?:,| and) \(?[A-Z]\b"
 )
 
-_NAMED = rf"(?i:(?:the|an?|option|choice) )?[(\['\u2018\u201c]?({MARK})[)\]'\u2019\u201d]?"
+_NAMED = rf"(?i:(?:the|an?|option|choice) )?[(\['\u2018\u201c]?({SENTINEL})[)\]'\u2019\u201d]?"
 # An option's text is the whole answer only if its clause ends there. "Paris Hilton" is not Paris.
 _ENDS = (
     r"(?=$|[.!;](?!\S)|(?:[,:]| [-\u2013\u2014]) (?!\d)|[,:]$| \("
@@ -29,12 +29,12 @@ _ENDS = (
 _STATED = re.compile(letters.STATES + _NAMED)
 _ENDORSED = re.compile(rf"(?:^|(?<=[.!;,:] )|(?<=think )){_NAMED}(?={letters.ENDORSES})", re.M)
 _ASSERTED = re.compile(
-    rf"(?:^(?:#### )?|[.!,:=] |'s |\b(?:is|are|was|were|be|say|equals|[Ss]o) |(?<={MARK}) but )"
+    rf"(?:^(?:#### )?|[.!,:=] |'s |\b(?:is|are|was|were|be|say|equals|[Ss]o) |(?<={SENTINEL}) but )"
     rf"{letters.ADVERB}{_NAMED}{_ENDS}"
     rf"|^{_NAMED}(?= (?:is|are|was|were) the\b)",
     re.M,
 )
-_STATED_OTHER = re.compile(rf"{letters.STATES}(?:(?!{MARK})\S){{1,200}}(?:$|(?<=[.!]) )", re.M)
+_STATED_OTHER = re.compile(rf"{letters.STATES}(?:(?!{SENTINEL})\S){{1,200}}(?:$|(?<=[.!]) )", re.M)
 _DIGIT = re.compile(r"\d")
 _CLAUSE_END = re.compile(_ENDS, re.M)
 _LAST_CLAUSE = re.compile(r"(?s:.*(?:[.!?;,\n]| so | but ))?(.*)")
@@ -68,17 +68,17 @@ def picked_options(answer: str, cut_off: bool, options: dict[str, str], last: st
 
     With `cut_off`, the answer is the `closed_part` of a reply that met a limit on tokens.
     """
-    if not cut_off and len(answer.strip()) > 1 and (whole := letters_of(answer, options)):
-        return whole
-    reading = _Reading(answer, options)
-    picked = reading.stated() or reading.endorsed()
+    if not cut_off and len(answer.strip()) > 1 and (exact := letters_of(answer, options)):
+        return exact
+    finder = _PickFinder(answer, options)
+    picked = finder.stated() or finder.endorsed()
     if cut_off:
         # Any other letter may begin a list of the options, or a discussion of them.
-        picked = picked or _Reading(answer.rpartition("\n")[0], options).alone()
+        picked = picked or _PickFinder(answer.rpartition("\n")[0], options).alone()
     else:
-        picked = picked or reading.alone() or reading.leading() or reading.mentioned()
+        picked = picked or finder.alone() or finder.leading() or finder.mentioned()
         if all(letter > last for letter in picked):
-            picked = reading.asserted()
+            picked = finder.asserted()
     return {letter for letter in picked if letter <= last}
 
 
@@ -97,22 +97,22 @@ def _as_letter(enclosed: re.Match[str], options: dict[str, str]) -> str:
     return rf"\boxed{{{' or '.join(sorted(named))}}}" if named else enclosed[0]
 
 
-class _Reading:
+class _PickFinder:
     """The ways in which an answer can pick, from the strongest to the weakest."""
 
     def __init__(self, answer: str, options: dict[str, str]) -> None:
         text = _ENCLOSED.sub(lambda found: _as_letter(found, options), answer)
         text = plain(re.sub(r"\\boxed|<answer>", " Answer: ", text))
-        self._options, self._marker = options, OptionMarker(options)
+        self._options, self._masker = options, OptionMasker(options)
         self._longest_option = max(map(len, options.values()), default=0)
         # Letters are read from the first of these, and the texts of options from the second.
-        self._lettered = letters.without_false_picks(self._marker.mark_lettered(text))
-        self._marked = self._marker.mark_all(text)
+        self._lettered = letters.without_false_picks(self._masker.mask_lettered(text))
+        self._masked = self._masker.mask_all(text)
 
     def stated(self) -> set[str]:
         statements = self._undenied(_STATED)
         # "The answer is 2 more than x" states nothing, but it does rival a complete statement.
-        complete = any(_CLAUSE_END.match(self._marked, found.end()) for found in statements)
+        complete = any(_CLAUSE_END.match(self._masked, found.end()) for found in statements)
         by_text = self._by_text(statements) if complete else set()
         return by_text | self._by_letter(letters.stated(self._lettered))
 
@@ -147,17 +147,17 @@ class _Reading:
             return set()
         picked = self._by_text(assertions)
         is_number = any(_DIGIT.search(self._options.get(letter, "")) for letter in picked)
-        if is_number and _DIGIT.search(self._marked, max(found.end() for found in assertions)):
+        if is_number and _DIGIT.search(self._masked, max(found.end() for found in assertions)):
             return set()
-        return picked | self._not_ruled_out(self._marked)
+        return picked | self._not_ruled_out(self._masked)
 
-    def _not_ruled_out(self, marked: str) -> set[str]:
-        return {found[1] for found in letters.mentioned(self._with_letters(marked))}
+    def _not_ruled_out(self, masked: str) -> set[str]:
+        return {found[1] for found in letters.mentioned(self._with_letters(masked))}
 
     def _around(self, found: re.Match[str]) -> tuple[str, str]:
-        """The marked text on each side of the end of a match."""
+        """The masked text on each side of the end of a match."""
         end = found.end()
-        return self._marked[max(end - _CONTEXT, 0) : end], self._marked[end : end + _CONTEXT]
+        return self._masked[max(end - _CONTEXT, 0) : end], self._masked[end : end + _CONTEXT]
 
     def _by_letter(self, picks: list[re.Match[str]]) -> set[str]:
         picked = set()
@@ -168,12 +168,12 @@ class _Reading:
 
     def _text_beside(self, pick: re.Match[str]) -> set[str]:
         after = self._lettered[pick.end(1) : pick.end(1) + self._longest_option + _CONTEXT]
-        named = self._named_at_start(self._marker.mark_all(after))
+        named = self._named_at_start(self._masker.mask_all(after))
         return set() if pick[1] in named else named
 
-    def _named_at_start(self, marked: str) -> set[str]:
-        found = _TEXT_BESIDE.match(marked)
-        return self._marker.letters[found[2]] if found else set()
+    def _named_at_start(self, masked: str) -> set[str]:
+        found = _TEXT_BESIDE.match(masked)
+        return self._masker.letters[found[2]] if found else set()
 
     def _by_text(self, picks: list[re.Match[str]]) -> set[str]:
         picked = set()
@@ -181,14 +181,14 @@ class _Reading:
             _, after = self._around(pick)
             others = letters.alternative(self._with_letters(")" + after), 0)
             others |= self._named_at_start(after)
-            picked |= self._marker.letters[pick[pick.lastindex or 0]] | others
+            picked |= self._masker.letters[pick[pick.lastindex or 0]] | others
             if not others and _OR.match(after):
                 picked.add(_SOMETHING_ELSE)
         return picked
 
     def _undenied(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         # A reply that loops repeats one context many times, and each is read once.
-        in_context = {self._around(found): found for found in pattern.finditer(self._marked)}
+        in_context = {self._around(found): found for found in pattern.finditer(self._masked)}
         return [
             found
             for (before, after), found in in_context.items()
@@ -196,10 +196,10 @@ class _Reading:
             and not _DENIED_AFTER.match(after)
         ]
 
-    def _with_letters(self, marked: str) -> str:
-        """The text with each mark as "option B", so that the patterns for letters apply."""
-        pattern = rf"(?i:\b(?:the|an?|option) )?({MARK})"
+    def _with_letters(self, masked: str) -> str:
+        """The text with each sentinel as "option B", so that the patterns for letters apply."""
+        pattern = rf"(?i:\b(?:the|an?|option) )?({SENTINEL})"
         text = re.sub(
-            pattern, lambda found: f"option {min(self._marker.letters[found[1]])}", marked
+            pattern, lambda found: f"option {min(self._masker.letters[found[1]])}", masked
         )
         return letters.without_false_picks(text.replace("(option ", "("))

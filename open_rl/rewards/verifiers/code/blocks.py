@@ -6,7 +6,7 @@ import re
 import textwrap
 from contextlib import suppress
 
-from open_rl.rewards.verifiers.code.rows import Asserts, parsed
+from open_rl.rewards.verifiers.code.rows import AssertTests, parsed
 
 _FENCE = re.compile(r"( *(?=~~~)|.*?(?=```))[`~]+ *([\w+#.-]*)(.*)")
 _PYTHON_TAGS = ("", "py", "py3", "python", "python3")
@@ -22,8 +22,13 @@ def script_in(answer: str, cut_off: bool) -> str:
 
     def rank(i: int) -> tuple[bool, bool, bool, int]:
         block = textwrap.dedent(blocks[i])
-        whole = bool(_READS.search(block) and _WRITES.search(block))
-        return bool(parsed(block)), whole, whole and bool(tags[i]), i if whole else len(block)
+        complete = bool(_READS.search(block) and _WRITES.search(block))
+        return (
+            bool(parsed(block)),
+            complete,
+            complete and bool(tags[i]),
+            i if complete else len(block),
+        )
 
     best = max(range(len(blocks)), key=rank)
     script, helpers = textwrap.dedent(blocks[best]), _helpers(blocks[:best])
@@ -31,10 +36,10 @@ def script_in(answer: str, cut_off: bool) -> str:
     return f"{helpers}exec({script!r})" if helpers else script
 
 
-def solution_in(answer: str, cut_off: bool, asserts: Asserts) -> list[str]:
-    """The pieces of source to run, in order, before the tests."""
+def solution_in(answer: str, cut_off: bool, asserts: AssertTests) -> list[str]:
+    """The sources of source to run, in order, before the tests."""
     tested = asserts.entry_point or "\n".join([asserts.setup, *asserts.tests])
-    names = set(re.findall(r"\w+", tested)) | ({"Solution"} if asserts.for_judge else set())
+    names = set(re.findall(r"\w+", tested)) | ({"Solution"} if asserts.is_leetcode else set())
 
     def defined(block: str) -> int:
         found = _DEFINITION.findall(textwrap.dedent(block))

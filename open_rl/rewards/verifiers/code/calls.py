@@ -1,6 +1,6 @@
 """Calls a solution with JSON arguments and checks its result, as APPS and LiveCodeBench do.
 
-Runs in the sandbox. `judge_builtins` serves the solution, and the rest serves the tests.
+Runs in the sandbox. `leetcode_builtins` serves the solution, and the rest serves the tests.
 """
 
 import builtins
@@ -27,7 +27,7 @@ _RELATIVE_ERROR = 1e-6
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 
 
-def judge_builtins() -> dict[str, Any]:
+def leetcode_builtins() -> dict[str, Any]:
     """Python's builtins, and the names that a judge provides without an import.
 
     As builtins, the names are not attributes of the solution. Otherwise an empty reply would

@@ -12,22 +12,22 @@ import sys
 from types import CodeType, ModuleType
 from typing import Any
 
-from open_rl.rewards.verifiers.code.link import Hangup, Link
+from open_rl.rewards.verifiers.code.link import Link, LinkBroken
 
 
 def serve_solution() -> None:
-    pieces, for_judge = json.load(sys.stdin)
+    sources, is_leetcode = json.load(sys.stdin)
     # Under another name than __main__, it does not run its own demonstration.
     solution = sys.modules["solution"] = ModuleType("solution")
-    if for_judge:
+    if is_leetcode:
         from open_rl.rewards.verifiers.code.calls import (
-            judge_builtins,  # Other rows do not load it.
+            leetcode_builtins,  # Other rows do not load it.
         )
 
-        vars(solution)["__builtins__"] = judge_builtins()
+        vars(solution)["__builtins__"] = leetcode_builtins()
     link = Link(solution)
-    for piece in pieces:
-        exec(compile(piece, "<solution>", "exec"), vars(solution))
+    for source in sources:
+        exec(compile(source, "<solution>", "exec"), vars(solution))
     link.serve()
     os._exit(0)
 
@@ -37,7 +37,7 @@ def run_tests() -> None:
     job = json.load(sys.stdin)
     verdict = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    names = _Names(Link(), job["entry_point"], "\n".join([job["setup"], *job["tests"]]))
+    names = _TestBuiltins(Link(), job["entry_point"], "\n".join([job["setup"], *job["tests"]]))
     trees = [_Rewriter(names).visit(ast.parse(text)) for text in (job["setup"], *job["tests"])]
     code = [compile(tree, "<test>", "exec") for tree in trees]
     share, error = _attempt(job, code, names)
@@ -58,7 +58,7 @@ def run_tests() -> None:
 class _Rewriter(ast.NodeTransformer):
     """Makes the tests tell when they check something, and defers their imports of the solution."""
 
-    def __init__(self, names: "_Names") -> None:
+    def __init__(self, names: "_TestBuiltins") -> None:
         self._names = names
 
     def visit(self, node: ast.AST) -> Any:
@@ -79,7 +79,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
 
-class _Names(dict[str, Any]):
+class _TestBuiltins(dict[str, Any]):
     """The builtins of the tests. The solution supplies only names that nothing else does."""
 
     def __init__(self, link: Link, entry_point: str, source: str) -> None:
@@ -91,20 +91,20 @@ class _Names(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name in self.imported:
-            return getattr(self.link.remote(0), self.imported[name])
+            return getattr(self.link.proxy(0), self.imported[name])
         if name in vars(builtins) and name != self._entry_point and not self.solution_first:
             return vars(builtins)[name]
         # Tests often count on the solution's `import math`. They get the real one.
         if name in sys.stdlib_module_names and re.search(rf"\b{name}\.\w", self._source):
             return __import__(name)
         try:
-            return getattr(self.link.remote(0), name)
+            return getattr(self.link.proxy(0), name)
         except AttributeError:
             return vars(builtins)[name]
 
     def _import(self, name: str, *args: Any) -> Any:
         if name == "solution":
-            return self.link.remote(0)
+            return self.link.proxy(0)
         try:
             return __import__(name, *args)
         except ImportError as error:
@@ -113,7 +113,7 @@ class _Names(dict[str, Any]):
 
 
 def _attempt(
-    job: dict[str, Any], code: list[CodeType], names: _Names
+    job: dict[str, Any], code: list[CodeType], names: _TestBuiltins
 ) -> tuple[float, BaseException | None]:
     setup, *tests = code
     namespace = {"__name__": "__main__", "__builtins__": names}
@@ -128,7 +128,7 @@ def _attempt(
         error = _failure(test, namespace)
         # A bare `except` in a test also catches the death of the solution.
         if names.link.broken:
-            return passed / total, Hangup()
+            return passed / total, LinkBroken()
         passed += error is None and names.checked
         total -= error is None and not names.checked  # An import or a definition earns nothing.
         first_error = first_error or error

@@ -9,10 +9,10 @@ from open_rl.rewards.verifiers.code.rows import parsed
 # The key in `Score.extra`. Its value is the names, with a space between them.
 MISSING_IMPORTS = "missing_imports"
 # The names are a model's output, so their number and length are bounded.
-MOST_NAMES = 5
-LONGEST_NAME = 40
+MAX_NAMES = 5
+MAX_NAME_LEN = 40
 # The most names that one launch, or one summary of `open-rl score`, shows.
-MOST_SHOWN = 20
+MAX_SHOWN = 20
 _ALWAYS_THERE = sys.stdlib_module_names | {"__main__", "solution"}
 
 
@@ -20,11 +20,11 @@ def missing_imports(sources: Sequence[str], installed: Collection[str]) -> list[
     """The top-level names, also of imports that are never reached or whose failure is caught."""
     names = (name.partition(".")[0] for source in sources for name in _imported(source))
     missing = {
-        name[:LONGEST_NAME]
+        name[:MAX_NAME_LEN]
         for name in names
         if name.isidentifier() and name not in _ALWAYS_THERE and name not in installed
     }
-    return sorted(missing)[:MOST_NAMES]
+    return sorted(missing)[:MAX_NAMES]
 
 
 def _imported(source: str) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Lets tests in one sandbox use a solution in another. Runs in the sandbox, at both ends.
 
-Plain values are copied. Any other object stays at home, and the far side gets a `Remote`.
+Plain values are copied. Any other object stays at home, and the far side gets a `Proxy`.
 """
 
 import copy
@@ -30,11 +30,11 @@ _FORWARDED: dict[str, Callable[..., Any]] = {
 _OPERATIONS = {**_BINARY, **_FORWARDED, "value": plain_value, "deepcopy": copy.deepcopy}
 
 
-class Hangup(BaseException):
+class LinkBroken(BaseException):
     """The other side has ended, or has sent nonsense."""
 
 
-class Remote:
+class Proxy:
     __slots__ = ("_handle_", "_link_")
     _handle_: int
     _link_: "Link"
@@ -43,7 +43,7 @@ class Remote:
     def __class__(self) -> type:
         """`isinstance` takes a named tuple for a tuple."""
         value = self._link_.ask("value", self)
-        return Remote if value is None else type(value)
+        return Proxy if value is None else type(value)
 
     def __getattr__(self, name: str) -> Any:
         # NumPy would trust these hooks with a memory address, or with the result of a comparison.
@@ -56,11 +56,11 @@ class Remote:
 
 
 def local_value(thing: Any) -> Any:
-    """The thing itself, or for a `Remote`, the plain value that it amounts to."""
-    if type(thing) is not Remote:
+    """The thing itself, or for a `Proxy`, the plain value that it amounts to."""
+    if type(thing) is not Proxy:
         return thing
     value = thing._link_.ask("value", thing)
-    if value is None or type(value) is Remote:
+    if value is None or type(value) is Proxy:
         raise TypeError("not a plain value")
     return value
 
@@ -70,23 +70,23 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def apply(self: Remote, other: Any) -> Any:
+    def apply(self: Proxy, other: Any) -> Any:
         ask = self._link_.ask
-        if type(other) is Remote and name in ("eq", "ne"):
+        if type(other) is Proxy and name in ("eq", "ne"):
             return _equal(self, other) == (name == "eq")
         # An object that was shown the expected value could claim to equal it, or to lie next to
         # it. So it has to show its own value, and is only ever scaled by one from this side.
-        if type(other) is Remote or name == "mul":
+        if type(other) is Proxy or name == "mul":
             return ask(name, other, self) if reflected else ask(name, self, other)
         value = ask("value", self)
-        if value is None or type(value) is Remote:
+        if value is None or type(value) is Proxy:
             return NotImplemented
         return _BINARY[name](other, value) if reflected else _BINARY[name](value, other)
 
     return apply
 
 
-def _equal(one: Remote, other: Remote) -> bool:
+def _equal(one: Proxy, other: Proxy) -> bool:
     with suppress(Exception):
         if one._link_.ask("eq", one, object()) or one._link_.ask("eq", other, object()):
             return False  # Equal to anything, which tells nothing.
@@ -94,11 +94,11 @@ def _equal(one: Remote, other: Remote) -> bool:
 
 
 for _name in _FORWARDED.keys() - {"getattr"}:
-    setattr(Remote, f"__{_name}__", _forwarded(_name))
+    setattr(Proxy, f"__{_name}__", _forwarded(_name))
 for _name in _BINARY:
-    setattr(Remote, f"__{_name}__", _binary(_name))
+    setattr(Proxy, f"__{_name}__", _binary(_name))
 for _name in _ARITHMETIC + _BITWISE:
-    setattr(Remote, f"__r{_name}__", _binary(_name, reflected=True))
+    setattr(Proxy, f"__r{_name}__", _binary(_name, reflected=True))
 
 
 class Link:
@@ -116,11 +116,11 @@ class Link:
         if solution is not None:
             self._refer(solution)
 
-    def remote(self, handle: int) -> Any:
+    def proxy(self, handle: int) -> Any:
         if handle not in self._theirs:
-            self._theirs[handle] = remote = object.__new__(Remote)
-            object.__setattr__(remote, "_link_", self)
-            object.__setattr__(remote, "_handle_", handle)
+            self._theirs[handle] = proxy = object.__new__(Proxy)
+            object.__setattr__(proxy, "_link_", self)
+            object.__setattr__(proxy, "_handle_", handle)
         return self._theirs[handle]
 
     def ask(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +144,7 @@ class Link:
             error = _rebuilt(*value)
         except Exception as failure:
             self.broken = True
-            raise Hangup from failure
+            raise LinkBroken from failure
         # It would end a loop over test cases early, and so skip them.
         if isinstance(error, StopIteration) and operation != "next":
             raise RuntimeError("StopIteration outside an iterator")
@@ -184,7 +184,7 @@ class Link:
                 raise AttributeError(name)
 
     def _refer(self, thing: Any) -> list[Any]:
-        if type(thing) is Remote:
+        if type(thing) is Proxy:
             return ["yours", thing._handle_]
         is_error_type = isinstance(thing, type) and issubclass(thing, Exception)
         if is_error_type and thing in self._error_handles:
@@ -208,7 +208,7 @@ class Link:
             if not (isinstance(kind, type) and issubclass(kind, Exception)):
                 kind = type(name, tuple(map(self._resolve, bases)), {})
             self._theirs[handle], self._error_handles[kind] = kind, handle
-        return self.remote(handle)
+        return self.proxy(handle)
 
     def _send(self, message: list[Any]) -> None:
         self._writer.write(json.dumps(message).encode() + b"\n")

@@ -26,26 +26,26 @@ _returns = _CallChecker(_solution, {!r}, may_be_wrapped={}, integer_keys={})
 
 
 @dataclass(frozen=True)
-class Asserts:
+class AssertTests:
     tests: list[str]
     setup: str = ""
     # HumanEval's: the name under test, and the code in the prompt that leads up to its body.
     entry_point: str = ""
     preamble: str = ""
     # Whether the solution is written for a judge such as LeetCode, which imports names for it.
-    for_judge: bool = False
+    is_leetcode: bool = False
     # A second way to read the tests. The solution may pass them with this in place of `setup`.
     other_setup: str = ""
 
 
 @dataclass(frozen=True)
-class Pairs:
+class StdioTests:
     """What a program reads, and what it must print."""
 
     cases: list[tuple[str, str]]
 
 
-def find_tests(row: Mapping[str, Any], prompt: Prompt = "") -> Asserts | Pairs:
+def find_tests(row: Mapping[str, Any], prompt: Prompt = "") -> AssertTests | StdioTests:
     """Raises a DataError that says why there are none."""
     row = {name.strip().lower(): cell for name, cell in row.items() if not is_blank(cell)}
     columns = {name: row.get(name) for name in TEST_COLUMNS}
@@ -71,7 +71,7 @@ def parsed(source: str) -> ast.Module | None:
     return None
 
 
-def _tests(value: Any, row: Mapping[str, Any], prompt: Prompt) -> Asserts | Pairs:
+def _tests(value: Any, row: Mapping[str, Any], prompt: Prompt) -> AssertTests | StdioTests:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
         value = decoded(value[0])  # open-instruct keeps a list with an entry for each verifier.
     if isinstance(value, str):
@@ -91,7 +91,7 @@ def _tests(value: Any, row: Mapping[str, Any], prompt: Prompt) -> Asserts | Pair
     raise DataError("is neither a list of asserts nor one of input/output pairs")
 
 
-def _asserts(tests: list[str], row: Mapping[str, Any], prompt: Prompt) -> Asserts:
+def _asserts(tests: list[str], row: Mapping[str, Any], prompt: Prompt) -> AssertTests:
     tests = [test.strip() for test in tests if test.strip()]
     text = "\n".join(tests)
     if "assert" not in text and "raise" not in text:
@@ -105,15 +105,15 @@ def _asserts(tests: list[str], row: Mapping[str, Any], prompt: Prompt) -> Assert
         tests = _without_pytest(tests)
         text = "\n".join(tests)
     setup = [_as_text(decoded(row.get(name))) for name in ("test_imports", "test_setup_code")]
-    found = Asserts(tests, "\n".join(filter(None, setup)), for_judge="Solution()" in code)
+    found = AssertTests(tests, "\n".join(filter(None, setup)), is_leetcode="Solution()" in code)
     entry_point = row.get("entry_point")
     if not isinstance(entry_point, str):
         return found
     if re.search(r"^def check\(", text, re.M) and not re.search(r"^check\(", text, re.M):
         found = replace(found, tests=[f"{text}\ncheck({entry_point})"])
     preamble = _preamble(str(row.get("prompt"))) or _preamble(prompt)
-    for_judge = found.for_judge or "Solution()" in entry_point
-    return replace(found, entry_point=entry_point, preamble=preamble, for_judge=for_judge)
+    is_leetcode = found.is_leetcode or "Solution()" in entry_point
+    return replace(found, entry_point=entry_point, preamble=preamble, is_leetcode=is_leetcode)
 
 
 def _without_pytest(tests: list[str]) -> list[str]:
@@ -144,12 +144,12 @@ def _preamble(prompt: Prompt) -> str:
     for code in [prompt, *fenced, starts[0]] if starts else []:
         # A signature without a docstring needs a body.
         for ending in ("\n", "\n    pass\n"):
-            if parsed(whole := code.rstrip() + ending):
-                return whole
+            if parsed(complete := code.rstrip() + ending):
+                return complete
     return ""
 
 
-def _from_columns(value: dict[str, Any]) -> Asserts | Pairs:
+def _from_columns(value: dict[str, Any]) -> AssertTests | StdioTests:
     if isinstance(value.get("input"), str):
         return _pairs([(value["input"], value.get("output"))])
     inputs, outputs = (decoded(value.get(f"{n}s", value.get(n))) for n in ("input", "output"))
@@ -162,7 +162,7 @@ def _from_columns(value: dict[str, Any]) -> Asserts | Pairs:
     return _pairs(cases) if is_blank(name) else _calls(name, cases)
 
 
-def _calls(name: Any, cases: list[tuple[Any, Any]]) -> Asserts:
+def _calls(name: Any, cases: list[tuple[Any, Any]]) -> AssertTests:
     if not str(name).isidentifier():
         raise DataError(f"has the fn_name {name!r}, which is not a name")
     as_lines = isinstance(cases[0][0], str)  # LiveCodeBench has one JSON value on each line.
@@ -178,10 +178,10 @@ def _calls(name: Any, cases: list[tuple[Any, Any]]) -> Asserts:
     # APPS wraps some expected values in a list. JSON writes the keys 1 and "1" alike.
     setup, with_text_keys = (_CALL_SETUP.format(name, not as_lines, keys) for keys in (True, False))
     other_setup = with_text_keys if has_integer_keys else ""
-    return Asserts(tests, setup, name, for_judge=True, other_setup=other_setup)
+    return AssertTests(tests, setup, name, is_leetcode=True, other_setup=other_setup)
 
 
-def _pairs(cases: list[tuple[Any, Any]]) -> Pairs:
+def _pairs(cases: list[tuple[Any, Any]]) -> StdioTests:
     texts = []
     for number, case in enumerate(cases, 1):
         given, expected = map(_as_text, case)
@@ -190,7 +190,7 @@ def _pairs(cases: list[tuple[Any, Any]]) -> Pairs:
         texts.append((given, expected))
     if not any(expected.strip() for _, expected in texts):
         raise DataError("expects no output, so a program that does nothing would pass")
-    return Pairs(texts)
+    return StdioTests(texts)
 
 
 def _as_text(value: Any) -> str | None:

@@ -17,24 +17,24 @@ from open_rl.rewards.verifiers.base import Reply, Row, Verifier
 from open_rl.rewards.verifiers.code import calls, harness, link, values
 from open_rl.rewards.verifiers.code.blocks import script_in, solution_in
 from open_rl.rewards.verifiers.code.imports import MISSING_IMPORTS, missing_imports
-from open_rl.rewards.verifiers.code.rows import Asserts, Pairs, find_tests
+from open_rl.rewards.verifiers.code.rows import AssertTests, StdioTests, find_tests
 from open_rl.sandbox import SandboxLimits, find_packages, require_sandbox, run, started
 from open_rl.types import Score
 
-_MOST_SECONDS = 60
+_MAX_SECONDS = 60
 _HARNESS = (values, link, harness)
 _SERVE_SOLUTION = f"from {harness.__name__} import serve_solution; serve_solution()"
 _RUN_TESTS = f"from {harness.__name__} import run_tests; run_tests()"
 _REAL = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d{1,4})?|[-+]?\d+[eE][-+]\d{1,4}")
-_WHOLE = re.compile(r"0|-?[1-9]\d{0,999}")
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,999}")
 
 
 class Code(Verifier):
     # The sandbox keeps its own limits, so this one is met only when the sandbox itself hangs.
-    default_timeout: ClassVar[float] = SandboxLimits(_MOST_SECONDS).wall + 150
+    default_timeout: ClassVar[float] = SandboxLimits(_MAX_SECONDS).wall + 150
 
     # CPU time for all the tests of a row together.
-    seconds: Annotated[float, Field(gt=0, le=_MOST_SECONDS)] = 10.0
+    seconds: Annotated[float, Field(gt=0, le=_MAX_SECONDS)] = 10.0
     memory_mb: Annotated[int, Field(ge=64)] = 1024
     partial_credit: bool = False
     # Installed packages that the sandbox gets besides NumPy and SymPy.
@@ -53,51 +53,51 @@ class Code(Verifier):
     def judge(self, reply: Reply, row: Row) -> Score:
         tests = find_tests(row, reply.prompt)
         limits = SandboxLimits(self.seconds, self.memory_mb)
-        if isinstance(tests, Pairs):
-            pieces = [script_in(reply.answer, reply.cut_off)]
-            share = self._run_pairs(pieces[0], tests, limits)
+        if isinstance(tests, StdioTests):
+            sources = [script_in(reply.answer, reply.cut_off)]
+            share = self._run_pairs(sources[0], tests, limits)
         else:
-            pieces = solution_in(reply.answer, reply.cut_off, tests)
-            if tests.for_judge:
-                pieces = _judge_imports("\n".join(pieces)) + pieces
-            share = self._run_each_reading(pieces, tests, limits)
-        missing = missing_imports(pieces, find_packages(self.packages).modules)
+            sources = solution_in(reply.answer, reply.cut_off, tests)
+            if tests.is_leetcode:
+                sources = _leetcode_imports("\n".join(sources)) + sources
+            share = self._run_each_setup(sources, tests, limits)
+        missing = missing_imports(sources, find_packages(self.packages).modules)
         extra = {MISSING_IMPORTS: " ".join(missing)} if missing else {}
         if share is None:
             return Score(reward=0.0, timed_out=True, extra=extra)
         return Score(reward=share if self.partial_credit else float(share == 1), extra=extra)
 
-    def _run_each_reading(
-        self, pieces: list[str], asserts: Asserts, limits: SandboxLimits
+    def _run_each_setup(
+        self, sources: list[str], asserts: AssertTests, limits: SandboxLimits
     ) -> float | None:
         """One reading holds for all the tests, and the second starts with a fresh solution.
 
         If each test had two tries, a solution could answer True and then False.
         """
         deadline = time.monotonic() + limits.wall
-        share = self._run_asserts(pieces, asserts, limits)
+        share = self._run_asserts(sources, asserts, limits)
         if share is None or share == 1 or not asserts.other_setup:
             return share
         left = replace(limits, wall_seconds=deadline - time.monotonic())
-        other = self._run_asserts(pieces, replace(asserts, setup=asserts.other_setup), left)
+        other = self._run_asserts(sources, replace(asserts, setup=asserts.other_setup), left)
         return max(share, other or 0.0)
 
     def _run_asserts(
-        self, pieces: list[str], asserts: Asserts, limits: SandboxLimits
+        self, sources: list[str], asserts: AssertTests, limits: SandboxLimits
     ) -> float | None:
         """The share of tests passed, or None when time ran out."""
         job = json.dumps({**asdict(asserts), "partial_credit": self.partial_credit})
-        source = json.dumps([pieces, asserts.for_judge])
+        solution_job = json.dumps([sources, asserts.is_leetcode])
         # An array can cross either way, so each side preloads what the other imports too.
         packages = find_packages(self.packages).preloaded_for(
-            *pieces, asserts.setup, *asserts.tests
+            *sources, asserts.setup, *asserts.tests
         )
-        modules = (*_HARNESS, calls) if asserts.for_judge else _HARNESS
+        modules = (*_HARNESS, calls) if asserts.is_leetcode else _HARNESS
         one_end, other_end = socket.socketpair()
         with (
             one_end,
             other_end,
-            started(_SERVE_SOLUTION, source, limits, modules, one_end, packages) as solution,
+            started(_SERVE_SOLUTION, solution_job, limits, modules, one_end, packages) as solution,
             started(_RUN_TESTS, job, limits, modules, other_end, packages) as tests,
         ):
             verdict, ending = tests(), solution()
@@ -108,7 +108,7 @@ class Code(Verifier):
             raise RewardError(f"the tests of this row cannot run: {cause}")
         return float(verdict.stdout)
 
-    def _run_pairs(self, script: str, pairs: Pairs, limits: SandboxLimits) -> float | None:
+    def _run_pairs(self, script: str, pairs: StdioTests, limits: SandboxLimits) -> float | None:
         deadline = time.monotonic() + limits.wall
         packages = find_packages(self.packages).preloaded_for(script)
         passed = 0
@@ -126,7 +126,7 @@ class Code(Verifier):
         return passed / len(pairs.cases)
 
 
-def _judge_imports(source: str) -> list[str]:
+def _leetcode_imports(source: str) -> list[str]:
     """Import the packages that APPS and LeetCode provide, if the solution seems to use them."""
     lines = ["import numpy as np"] if re.search(r"\bnp\.", source) else []
     if re.search(r"\bSorted(?:List|Dict|Set)\(", source) and "class Sorted" not in source:
@@ -149,7 +149,7 @@ def _same_line(printed: str, expected: str) -> bool:
 def _same_word(printed: str, expected: str) -> bool:
     if printed == expected:
         return True
-    if _WHOLE.fullmatch(expected) and _REAL.fullmatch(printed):
+    if _INTEGER.fullmatch(expected) and _REAL.fullmatch(printed):
         # A relative error would pass 1000000001.0 for 1000000000.
         return abs(Decimal(printed) - Decimal(expected)) < 1e-6
     try:

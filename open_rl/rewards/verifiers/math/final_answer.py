@@ -71,7 +71,9 @@ def final_answers(text: str, numeric: bool, cut_off: bool = False) -> list[str]:
     offered = set(marked if marked or cut_off else [*undenied][-1:])
     # The offer spreads to neighbours, first forwards and then backwards.
     for i in [*range(1, len(found)), *reversed(range(1, len(found)))]:
-        if len(offered & {i - 1, i}) == 1 and _is_choice(found[i - 1], found[i], [i] == marked):
+        if len(offered & {i - 1, i}) == 1 and _are_alternatives(
+            found[i - 1], found[i], [i] == marked
+        ):
             offered |= {i - 1, i}
     answers = [found[i] for i in sorted(offered)]
     if any(_is_left_open(m, cut_off and m is found[-1]) for m in answers):
@@ -99,7 +101,7 @@ def boxes(text: str) -> list[str]:
 def last_sides(answer: str) -> list[str]:
     """The values 3 and 4 of "x = 3 or x = 4", less any caption."""
     parts = re.split(r"(?:\\text\{ ?)?(?:\bor\b|(?:[,;]|and)(?=[ }]*[a-z]\S{,4} ?=)) ?\}?", answer)
-    results = [part for part in parts[:-1] if "or" in answer or not _is_working(part)]
+    results = [part for part in parts[:-1] if "or" in answer or not _is_step(part)]
     sides = [part.rpartition("=")[2].strip() for part in [*results, parts[-1]]]
     caption = r"^(?:\\text\{)?(?:[^\W\d_]{2,}+[:.]?[ }]++)++(?=-?\d|\\frac)"
     return [re.sub(caption, lambda c: c[0] * bool(CHANGES_VALUE.search(c[0])), s) for s in sides]
@@ -123,7 +125,7 @@ def _mentions(text: str, numeric: bool) -> list[_Mention]:
     return found[1:]
 
 
-def _is_working(text: str) -> bool:
+def _is_step(text: str) -> bool:
     """Whether this is a step such as 2x = 6 or 1 + 2 = 3, and not a result such as x = 3."""
     return "=" in text and not re.fullmatch(r" ?[a-zA-Z](?:_\S+)? ?=[^=]*", text)
 
@@ -141,10 +143,10 @@ def _is_stated(mention: _Mention, following: _Mention | None = None, *, cut_off:
     if statement["firm"] is not None:
         return not ("answer:" in statement[0] and re.fullmatch(_SUBJECT, after))
     # A mere "Answer:" also heads whole solutions, so what it states must stand alone.
-    return bool(re.match(r"[^.\n]{0,20}[.\n]", after)) and not _is_working(mention.text)
+    return bool(re.match(r"[^.\n]{0,20}[.\n]", after)) and not _is_step(mention.text)
 
 
-def _is_choice(first: _Mention, second: _Mention, second_is_marked: bool) -> bool:
+def _are_alternatives(first: _Mention, second: _Mention, second_is_marked: bool) -> bool:
     """Whether two neighbours are offered as alternatives, by a hedge or as a list."""
     gap, corrects = second.before, second_is_marked and _CORRECTION.search(second.before)
     if len(gap) == 80 or _DENIAL.search(first.before) or (corrects and " or " not in gap.lower()):
@@ -156,19 +158,19 @@ def _is_choice(first: _Mention, second: _Mention, second_is_marked: bool) -> boo
         a, b = (_NOUN.findall(unwrapped(m.text + m.after))[0] for m in (first, second))
         differ = (measures(a) or a) != (measures(b) or b)
         restated = differ and (measures(a) or (a and b and not first.boxed))
-        solved = _is_working(first.text) and re.search(r"(?<![\\a-z])[a-z]\b", first.text)
+        solved = _is_step(first.text) and re.search(r"(?<![\\a-z])[a-z]\b", first.text)
         return not (restated or solved)
     if first.boxed and second.boxed:  # The words between the members of a list are repeated.
         around = {*re.findall(r"\w+", f"{first.before} {second.after} and also vs".lower())}
         return {*re.findall(r"[a-z]{2,}|^ ?=", gap.lower())} <= around - {"so", "then", "step"}
     # In "after day 3, 42 remain" the comma ends a clause.
     clause = "," in gap and re.match("[a-z]  [a-z]", first.before[-2:] + second.after)
-    if clause or any(m.boxed or _is_working(m.text) for m in (first, second)):
+    if clause or any(m.boxed or _is_step(m.text) for m in (first, second)):
         return False
     # A list may also have a line or a sentence for each candidate.
     lines = re.search(r"(?:\A|[\n.:])[-*#• ]*+\Z", first.before) and "=" not in first.text
-    marks = r"[-*#•.,?\s]*" if lines else " to " if first.before.endswith("is ") else ""
-    return bool(re.fullmatch(rf" ?(?:[,;|/&]|,? and|vs\.?)? ?|{marks}", gap))
+    separator = r"[-*#•.,?\s]*" if lines else " to " if first.before.endswith("is ") else ""
+    return bool(re.fullmatch(rf" ?(?:[,;|/&]|,? and|vs\.?)? ?|{separator}", gap))
 
 
 def _is_left_open(mention: _Mention, at_cut: bool) -> bool:
