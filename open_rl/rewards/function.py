@@ -11,7 +11,6 @@ from typing import Any
 from open_rl.errors import RewardError
 from open_rl.rewards.routing import AUTO, Reward
 from open_rl.rewards.values import one_for_each
-from open_rl.rewards.verifiers.base import Verifier
 from open_rl.rewards.verifiers.registry import VERIFIERS
 from open_rl.system import user_code
 from open_rl.system.excerpt import MAX_ERROR_CHARACTERS, excerpt
@@ -19,10 +18,13 @@ from open_rl.types import Score
 
 
 class RewardFunction:
+    _function: Callable[..., Any]
+
     def __init__(self, reward: Reward) -> None:
         self._is_verifier = reward.verifier is not None
         if reward.verifier:
-            self._function, options = _as_function(reward.verifier), {}
+            reward.verifier.prepare()
+            self._function, options = reward.verifier.judge, {}
         else:
             name, options = reward.config.name, reward.config.options
             self._function = user_code.load(name, "reward", [AUTO, *VERIFIERS], RewardError)
@@ -33,18 +35,18 @@ class RewardFunction:
         return any(map(inspect.iscoroutinefunction, candidates))
 
     def score(
-        self, arguments: dict[str, Any], timeout: float
+        self, arguments: dict[str, Any], replies: int, timeout: float
     ) -> list[Score] | Awaitable[list[Score]]:
         """A score for each of `arguments["completions"]`. A failure abstains on all of them."""
-        call = _CallResult(len(arguments["completions"]), self._is_verifier)
+        call = _CallResult(replies, self._is_verifier)
         arguments = arguments | {"log_extra": call.log_extra, "log_metric": call.log_metric}
         if not any(p.kind == p.VAR_KEYWORD for p in self._parameters.values()):
             arguments = {key: value for key, value in arguments.items() if key in self._parameters}
         try:
             rewards = self._function(**arguments | self._options)
-            return (
-                call.wait(rewards, timeout) if inspect.isawaitable(rewards) else call.read(rewards)
-            )
+            if inspect.isawaitable(rewards):
+                return call.wait(rewards, timeout)
+            return call.read(rewards)
         except Exception as error:
             return call.fail(error)
 
@@ -65,8 +67,8 @@ class _CallResult:
         self._logged[name].append(float(value))
 
     def read(self, rewards: Any) -> list[Score]:
-        if self._from_verifier and isinstance(rewards[0], Score):
-            return rewards
+        if self._from_verifier:
+            return [rewards]
         numbers = one_for_each(rewards, len(self._scores))
         for score, number in zip(self._scores, numbers, strict=True):
             score.reward = number
@@ -79,25 +81,10 @@ class _CallResult:
             async with deadline:
                 return self.read(await rewards)
         except Exception as error:
-            return (
-                [Score(timed_out=True) for _ in self._scores]
-                if deadline.expired()
-                else self.fail(error)
-            )
+            if deadline.expired():
+                return [Score(timed_out=True) for _ in self._scores]
+            return self.fail(error)
 
     def fail(self, error: Exception) -> list[Score]:
         cause = excerpt(user_code.describe(error), MAX_ERROR_CHARACTERS)
         return [Score(error=cause) for _ in self._scores]
-
-
-def _as_function(verifier: Verifier) -> Callable[..., Any]:
-    """Its one completion is a reply with its row."""
-
-    def judge(completions: list[Any]) -> list[Any]:
-        return [verifier.judge(*completions[0])]
-
-    async def judge_async(completions: list[Any]) -> list[Any]:
-        return [await judge(completions)[0]]
-
-    verifier.prepare()
-    return judge_async if inspect.iscoroutinefunction(verifier.judge) else judge

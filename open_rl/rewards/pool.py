@@ -33,28 +33,26 @@ class RewardPool:
         async with self._borrow() as worker:
             self._is_async = await asyncio.wrap_future(worker.submit("is_async"))
 
-    async def score(self, arguments: dict[str, Any]) -> list[Score]:
-        if self._is_async:
-            async with self._borrow() as worker:
-                pass
-            return await self._call(worker, arguments, self._timeout + _CANCEL_GRACE)
+    async def score(self, arguments: dict[str, Any], replies: int = 1) -> list[Score]:
         async with self._borrow() as worker:
-            return await self._call(worker, arguments, self._timeout)
+            if not self._is_async:
+                return await self._call(worker, arguments, replies)
+        return await self._call(worker, arguments, replies)
 
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
 
-    async def _call(self, worker: Worker, arguments: dict[str, Any], limit: float) -> list[Score]:
+    async def _call(self, worker: Worker, arguments: dict[str, Any], replies: int) -> list[Score]:
         try:
-            call = asyncio.wrap_future(worker.submit("score", arguments, self._timeout))
-            return await asyncio.wait_for(call, limit)
+            call = asyncio.wrap_future(worker.submit("score", arguments, replies, self._timeout))
+            return await asyncio.wait_for(call, self._timeout + _CANCEL_GRACE * self._is_async)
         except (TimeoutError, ActorError) as failure:
             worker.stop()
             self._workers.discard(worker)
             hung = isinstance(failure, TimeoutError)
             error = None if hung else str(failure)
-            return [Score(timed_out=hung, error=error) for _ in arguments["completions"]]
+            return [Score(timed_out=hung, error=error) for _ in range(replies)]
 
     @asynccontextmanager
     async def _borrow(self) -> AsyncIterator[Worker]:

@@ -109,9 +109,8 @@ def unused_rewards(rewards: Sequence[Reward], tasks: Sequence[Task]) -> list[str
         cause = next((f"{task.origin}: {reward.problem(row)}" for task, row in rows if row), None)
         if cause is None:
             wanted, names = reward.config.datasets[0], sorted(_all_datasets(tasks))[:20]
-            cause = f"no row has the `dataset` {wanted}" + f"; {nearest(wanted, names)}" * bool(
-                names
-            )
+            hint = f"; {nearest(wanted, names)}" if names else ""
+            cause = f"no row has the `dataset` {wanted}{hint}"
         problems.append(f"reward {reward.config.name} applies to no row: {cause}")
     return problems
 

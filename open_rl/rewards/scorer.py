@@ -51,10 +51,10 @@ class Scorer:
         if not pool.reward.applies_to(task.columns):
             return []
         if pool.reward.verifier is None:
-            return await pool.score(self._arguments(task, episodes))
+            return await pool.score(self._arguments(task, episodes), len(episodes))
         # A built-in gets one reply per call, so that a reply that hangs it costs no other.
         row = pool.reward.row_for(task.columns)
-        calls = ({"completions": [(_reply(task, e, max_tokens), row)]} for e in episodes)
+        calls = ({"reply": _reply(task, e, max_tokens), "row": row} for e in episodes)
         return [score for (score,) in await asyncio.gather(*map(pool.score, calls))]
 
     def _arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -79,21 +79,16 @@ class Scorer:
 
 
 def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
-    opened = (
-        task.opens_reasoning
-        if episode.text.opens_reasoning is None
-        else episode.text.opens_reasoning
-    )
-    text = OPEN * opened + episode.completion
+    opened = episode.text.opens_reasoning
+    text = OPEN * (task.opens_reasoning if opened is None else opened) + episode.completion
     prompt = episode.text.prompt or task.prompt
     cut_off = bool(episode.turns) and episode.turns[-1].truncated
     return Reply(text, prompt, episode.length or None, max_tokens, cut_off)
 
 
 def _combine(from_env: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:
-    total = Score(
-        None, dict(from_env.parts), from_env.timed_out, from_env.error, extra=dict(from_env.extra)
-    )
+    total = Score(None, dict(from_env.parts), from_env.timed_out, from_env.error)
+    total.extra |= from_env.extra
     terms = [] if from_env.reward is None else [from_env.reward]
     # A reward that returns None does not apply. One that failed may have, so the sum of the
     # others would rank this reply wrongly.

@@ -68,9 +68,8 @@ class OpenEnv(Env):
     def _instruction(self, action: dict[str, Any]) -> str:
         fields = {k: v for k, v in action.get("properties", {}).items() if k != "metadata"}
         if self.action_field:
-            if self.action_field not in fields or {*action.get("required", ())} - {
-                self.action_field
-            }:
+            also_required = {*action.get("required", ())} - {self.action_field}
+            if self.action_field not in fields or also_required:
                 raise ConfigError(f"openenv: action_field alone must fill an action: {[*fields]}")
             return ""
         shown = json.dumps(action | {"properties": fields}, ensure_ascii=False)

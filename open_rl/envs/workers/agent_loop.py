@@ -39,9 +39,7 @@ class LoopSession(Session):
         self._answers: list[asyncio.Future[Sampled]] = []
 
     async def open(self, arguments: dict[str, Any]) -> Request | dict[str, Any]:
-        self._agent_task = asyncio.create_task(
-            self._run_agent(arguments | {"sample": self._sample})
-        )
+        self._agent_task = asyncio.create_task(self._run_agent(arguments))
         return await self._next()
 
     async def resume(self, outcome: Sampled | LimitReached) -> Request | dict[str, Any]:
@@ -61,7 +59,8 @@ class LoopSession(Session):
 
     async def _run_agent(self, arguments: dict[str, Any]) -> dict[str, Any]:
         named = inspect.signature(self.function).parameters
-        wanted = {name: value for name, value in arguments.items() if name in named}
+        offered = arguments | {"sample": self._sample}
+        wanted = {name: value for name, value in offered.items() if name in named}
         try:
             result = await self.call(partial(self.function, **wanted))
         except LimitReached:

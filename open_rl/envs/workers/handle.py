@@ -50,21 +50,18 @@ class EnvHandle:
         result, seconds = await self._call(message, self._seconds_left)
         if method != "open":
             self._seconds_left -= seconds
-        if (
-            method == "open" or self._pool.settings.env.name
-        ):  # Listed tools keep no episode's state.
+        # Listed tools keep no episode's state.
+        if method == "open" or self._pool.settings.env.name:
             self._history.append((message, hash(repr(result))))
         return result
 
     async def close(self, failed: bool) -> float | None:
         """Return the final reward."""
-        if failed and not (self._worker and self._worker.process.alive):
+        if failed and not (self._worker and self._worker.alive):
             return None
-        message, stuck = ("close", self._number, failed), True
+        stuck, seconds = True, max(self._seconds_left, _CLOSING_SECONDS)
         try:
-            (reward, stuck), _ = await self._call(
-                message, max(self._seconds_left, _CLOSING_SECONDS)
-            )
+            (reward, stuck), _ = await self._call(("close", self._number, failed), seconds)
         except EnvError:
             stuck = self._seconds_left <= 0
             raise
@@ -85,7 +82,7 @@ class EnvHandle:
         crashed = None
         while True:
             try:
-                if not (self._worker and self._worker.process.alive):
+                if not (self._worker and self._worker.alive):
                     await self._move(crashed)
                 start = time.monotonic()
                 return await self._attempt(message, seconds), time.monotonic() - start
@@ -99,9 +96,9 @@ class EnvHandle:
         await self.leave()
         self._worker, self._is_suspect = await self._pool.join(crashed), crashed is not None
         try:  # An import takes none of the episode's time.
-            await asyncio.wrap_future(self._worker.process.started)
+            await asyncio.wrap_future(self._worker.started)
         except (EnvError, ActorError, RuntimeError) as error:
-            await asyncio.to_thread(self._worker.process.stop)
+            await asyncio.to_thread(self._worker.stop)
             raise EnvError(str(error)) from None
         if not await self._replay():
             with suppress(EnvError, TimeoutError, _Interrupted):
@@ -132,17 +129,16 @@ class EnvHandle:
                         raise _Interrupted
                     raise TimeoutError
                 on_watch = self._is_suspect and worker.total_episodes > 1
-                await asyncio.wait(
-                    [call], timeout=min(left, _QUARANTINE_SECONDS) if on_watch else left
-                )
+                timeout = min(left, _QUARANTINE_SECONDS) if on_watch else left
+                await asyncio.wait([call], timeout=timeout)
                 if on_watch and not call.done():
                     await worker.stop_if_blocked()
             return call.result()
         except ActorError as death:
             if worker.total_episodes > 1:
                 raise _Interrupted from None
-            await asyncio.to_thread(worker.process.stop)
-            raise EnvError(f"{death}: it {describe_exit(worker.process.status)}") from None
+            await asyncio.to_thread(worker.stop)
+            raise EnvError(f"{death}: it {describe_exit(worker.status)}") from None
         except RuntimeError as error:
             raise EnvError(str(error)) from None
         finally:

@@ -15,17 +15,15 @@ _MAX_QUARANTINE_WORKERS = 16
 _PING_SECONDS = 2.0
 
 
-class EnvWorker:
+class EnvWorker(Worker):
     """One process, with counts of the episodes that it holds and that it has ever held."""
 
     def __init__(self, settings: EnvSettings, tokenizer: Any) -> None:
         # So that a problem built from a set is the same in every worker, and after a resume.
         env = {"PYTHONHASHSEED": "0"}
-        self.process = Worker(
-            "environment", "open_rl.envs.workers.host:SessionHost", settings, env=env
-        )
+        super().__init__("environment", "open_rl.envs.workers.host:SessionHost", settings, env=env)
         if tokenizer is not None:
-            self.process.submit("keep_tokenizer", tokenizer)
+            self.submit("keep_tokenizer", tokenizer)
         self.episodes = self.total_episodes = 0
         # A thread of an episode that has ended is still running in it.
         self.has_stuck_thread = False
@@ -33,20 +31,20 @@ class EnvWorker:
         self._ping: asyncio.Future[None] | None = None
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await asyncio.wrap_future(self.process.submit(method, *args))
+        return await asyncio.wrap_future(self.submit(method, *args))
 
     async def stop_if_blocked(self) -> bool:
         """Kill the process if its event loop does not answer. Return whether it is dead."""
         if self._ping is None or self._ping.done():
             self._ping = asyncio.ensure_future(self._answer_or_stop())
         await asyncio.shield(self._ping)
-        return not self.process.alive
+        return not self.alive
 
     async def _answer_or_stop(self) -> None:
         try:
             await asyncio.wait_for(self.call("ping"), _PING_SECONDS)
         except (TimeoutError, ActorError):
-            await asyncio.to_thread(self.process.stop)
+            await asyncio.to_thread(self.stop)
 
 
 class EnvPool:
@@ -65,7 +63,7 @@ class EnvPool:
     async def describe(self, tokenizer: Any) -> tuple[list[dict[str, Any]], bool]:
         """The schemas of the tools, and whether the env is an agent loop."""
         worker = self._least_busy()
-        await asyncio.wrap_future(worker.process.started)
+        await asyncio.wrap_future(worker.started)
         schemas, parameters = await worker.call("describe")
         if "tokenizer" in (parameters or ()):  # It costs each worker the import of transformers.
             self._tokenizer = tokenizer
@@ -82,19 +80,19 @@ class EnvPool:
 
     async def leave(self, worker: EnvWorker) -> None:
         worker.episodes -= 1
-        self._shared = [w for w in self._shared if w.process.alive and not w.has_stuck_thread]
+        self._shared = [w for w in self._shared if w.alive and not w.has_stuck_thread]
         if worker not in self._shared and not worker.episodes:
             self._quarantines = {key: w for key, w in self._quarantines.items() if w is not worker}
             self._worker_stopped.set()
-            await asyncio.to_thread(worker.process.stop)
+            await asyncio.to_thread(worker.stop)
             self._running.discard(worker)
 
     def close(self) -> None:
         for worker in self._running:
-            worker.process.stop()
+            worker.stop()
 
     def _least_busy(self) -> EnvWorker:
-        self._shared = [worker for worker in self._shared if worker.process.alive]
+        self._shared = [worker for worker in self._shared if worker.alive]
         while len(self._shared) < self.settings.env.workers:
             self._shared.append(self._start())
         return min(self._shared, key=lambda worker: worker.episodes)

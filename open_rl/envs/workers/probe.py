@@ -49,9 +49,8 @@ async def probe(session: EnvSession | LoopSession, *arguments: Any) -> Probe:
             answers.append((_stable_hash(repr(feedback.observation)), feedback.reward))
             if feedback.done:
                 break
-    return Probe(
-        opening, why_no_reward, state, None if after == before else after, hash((*answers,))
-    )
+    random_state = None if after == before else after
+    return Probe(opening, why_no_reward, state, random_state, hash(tuple(answers)))
 
 
 class _PlainRepr(reprlib.Repr):

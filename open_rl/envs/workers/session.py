@@ -34,12 +34,12 @@ class Session:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._busy_threads = 0
+        self._in_threads: set[asyncio.Future[Any]] = set()
 
     @property
     def stuck(self) -> bool:
         """Sync code cannot be cancelled, so it may still be running."""
-        return self._busy_threads > 0
+        return bool(self._in_threads)
 
     async def call(self, function: Callable[..., Any], *, new_thread: bool = False) -> Any:
         def run() -> Any:
@@ -51,18 +51,11 @@ class Session:
         if inspect.iscoroutinefunction(function):
             return await function()
         thread = ThreadPoolExecutor(1) if new_thread or self.stuck else self._thread
-        self._busy_threads += 1
         future = asyncio.get_running_loop().run_in_executor(thread, run)
-        future.add_done_callback(self._thread_is_free)
+        self._in_threads.add(future)
+        future.add_done_callback(self._in_threads.discard)
         result = await asyncio.shield(future)
         return await result if inspect.isawaitable(result) else result
-
-    def _thread_is_free(self, _: object) -> None:
-        self._busy_threads -= 1
-
-    async def close(self, failed: bool) -> float | None:
-        """Returns the last part of the reward."""
-        return 0.0
 
 
 class EnvSession(Session):
@@ -70,12 +63,8 @@ class EnvSession(Session):
         super().__init__()
         self._build, self._max_characters = build, max_characters
         self.env = Env()
-        self._config_tools, self._env_tools = by_name(tools), by_name(())
+        self.tools, self._env_tools = by_name(tools), by_name(())
         self._ended = False
-
-    @property
-    def tools(self) -> dict[str, Callable[..., Any] | Tool]:
-        return self._config_tools | self._env_tools
 
     async def open(
         self, row: dict[str, Any], prompt_tokens: int
@@ -87,6 +76,7 @@ class EnvSession(Session):
         self.env = await self.call(self._build)
         opening = as_messages(await self.call(partial(self.env.reset, row)))
         self._env_tools = by_name(self.env.tools)
+        self.tools |= self._env_tools
         schemas = as_json(list(map(tool_schema, self._env_tools.values())))
         if (size := characters([opening, schemas])) > prompt_tokens * _CHARACTERS_PER_TOKEN:
             raise EnvError(
@@ -129,9 +119,8 @@ class EnvSession(Session):
             return Feedback(f"Error: there is no tool {call.name!r}; use {' or '.join(tools)}")
         try:
             function, arguments = bind(tools[call.name], call.arguments)
-            result = await self.call(
-                partial(function, **arguments), new_thread=call.name not in self._env_tools
-            )
+            is_shared = call.name not in self._env_tools
+            result = await self.call(partial(function, **arguments), new_thread=is_shared)
             feedback = result if isinstance(result, Feedback) else Feedback(result)
             text = as_text(feedback.observation)
         except OpenRLError:  # The machinery has failed, and not the model.

@@ -42,7 +42,7 @@ class Verifier(Section):
 
     def problem(self, row: Row) -> str | None:
         """Why no reply to this row could be judged. It sees every row, so it must be cheap."""
-        if reference_answers(row):
+        if not self.judges_answer or reference_answers(row):
             return None
         cause = f"none of {', '.join(ANSWER_COLUMNS)} has text or a number"
         return f"no answer to check against: {cause}"

@@ -122,9 +122,7 @@ class Judge(Verifier):
         # No text can contain its own hash, so none can close its tag.
         digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
         rubric = self.prompt or (_RUBRIC_WITH_REFERENCE if references else _RUBRIC)
-        filled = _PLACEHOLDER.sub(
-            lambda name: _quote(texts[name[1]], f"{name[1]}-{digest}"), rubric
-        )
+        filled = _PLACEHOLDER.sub(lambda key: _quote(texts[key[1]], f"{key[1]}-{digest}"), rubric)
         return filled + _INSTRUCTIONS.format(digest=digest, best=self.max_score)
 
     def _headers(self) -> dict[str, str]:

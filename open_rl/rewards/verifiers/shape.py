@@ -27,9 +27,6 @@ class Format(Verifier):
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
 
-    def problem(self, row: Row) -> str | None:
-        return None
-
     def judge(self, reply: Reply, row: Row) -> Score:
         text, answer = reply.text.lstrip(), reply.answer.strip()
         tags = (text.count(OPEN), text.count(CLOSE))
@@ -47,9 +44,6 @@ class Overlong(Verifier):
 
     buffer: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
-
-    def problem(self, row: Row) -> str | None:
-        return None
 
     def judge(self, reply: Reply, row: Row) -> Score:
         limit = self.max_tokens or reply.max_tokens

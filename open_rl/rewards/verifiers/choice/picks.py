@@ -121,10 +121,9 @@ class _PickFinder:
         by_text = self._by_text(endorsements)
         for found in endorsements:
             before, after = self._around(found)
-            sentence = (
-                re.split(r"[.!?\n]", before)[-1] + re.split(r"[.!?\n]| because | since ", after)[0]
-            )
-            by_text |= self._not_ruled_out(sentence)
+            head = re.split(r"[.!?\n]", before)[-1]
+            tail = re.split(r"[.!?\n]| because | since ", after)[0]
+            by_text |= self._not_ruled_out(head + tail)
         return by_text | self._by_letter(letters.endorsed(self._lettered))
 
     def alone(self) -> set[str]:

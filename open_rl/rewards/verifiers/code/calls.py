@@ -9,7 +9,6 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable
 from numbers import Number
 from typing import Any
 
@@ -82,15 +81,11 @@ def _same(value: Any, expected: Any) -> bool:
     if value == expected:
         return True
     if isinstance(value, dict) and isinstance(expected, dict):
-        return value.keys() == expected.keys() and _all_same((value[k], expected[k]) for k in value)
+        return value.keys() == expected.keys() and all(_same(value[k], expected[k]) for k in value)
     if isinstance(value, list) and isinstance(expected, list):
-        return len(value) == len(expected) and _all_same(zip(value, expected, strict=True))
+        return len(value) == len(expected) and all(map(_same, value, expected))
     numbers = isinstance(value, Number) and isinstance(expected, Number)
     return numbers and bool not in (type(value), type(expected)) and _close(value, expected)
-
-
-def _all_same(pairs: Iterable[tuple[Any, Any]]) -> bool:
-    return all(_same(value, expected) for value, expected in pairs)
 
 
 def _close(value: Any, expected: Any) -> bool:

@@ -20,9 +20,8 @@ def serve_solution() -> None:
     # Under another name than __main__, it does not run its own demonstration.
     solution = sys.modules["solution"] = ModuleType("solution")
     if is_leetcode:
-        from open_rl.rewards.verifiers.code.calls import (
-            leetcode_builtins,  # Other rows do not load it.
-        )
+        # Other rows do not load it.
+        from open_rl.rewards.verifiers.code.calls import leetcode_builtins
 
         vars(solution)["__builtins__"] = leetcode_builtins()
     link = Link(solution)

@@ -89,9 +89,8 @@ class Code(Verifier):
         job = json.dumps({**asdict(asserts), "partial_credit": self.partial_credit})
         solution_job = json.dumps([sources, asserts.is_leetcode])
         # An array can cross either way, so each side preloads what the other imports too.
-        packages = find_packages(self.packages).preloaded_for(
-            *sources, asserts.setup, *asserts.tests
-        )
+        both_sides = [*sources, asserts.setup, *asserts.tests]
+        packages = find_packages(self.packages).preloaded_for(*both_sides)
         modules = (*_HARNESS, calls) if asserts.is_leetcode else _HARNESS
         one_end, other_end = socket.socketpair()
         with (

@@ -103,9 +103,7 @@ def _same(answer: str, reference: str, tolerance: Fraction | None = None) -> boo
     if (a := read_number(given)) is not None and (b := read_number(wanted)) is not None:
         shares = a / 100 ** ("%" in given), b / 100 ** ("%" in wanted)  # 50% is both 50 and 0.5.
         return any(x == y or abs(x - y) < tolerance for x, y in [(a, b), shares])
-    from open_rl.rewards.verifiers.math.expressions import (  # Sympy takes seconds to load.
-        equal,
-        parse,
-    )
+    # Sympy takes seconds to load.
+    from open_rl.rewards.verifiers.math.expressions import equal, parse
 
     return equal(parse(given), parse(wanted), tolerance)
