@@ -11,7 +11,7 @@ from typing import Any
 
 from open_rl.errors import OpenRLError, nearest
 
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 def load(name: str, key: str, builtins: Iterable[str], error: type[OpenRLError]) -> Any:
