@@ -2,22 +2,45 @@
 
 import re
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
     PositiveFloat,
     PositiveInt,
+    WrapValidator,
     field_validator,
     model_validator,
 )
 
 from open_rl.config.section import Options, Section, Text, as_list, require_unique
+from open_rl.system.user_code import OBJECT_PREFIX
+
+
+class InMemoryRows(str):
+    """The path `object:KEY`, which also refers to the rows that were given for that config key.
+
+    Pickling it gives the plain string, since only the process that makes the plan reads rows.
+    """
+
+    # A list of dicts, or a `datasets.Dataset`.
+    rows: Any
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+_KEEP_ROWS = WrapValidator(
+    lambda path, as_text: path if isinstance(path, InMemoryRows) else as_text(path)
+)
 
 
 class DataSource(Section):
-    path: Text
+    path: Annotated[Text, _KEEP_ROWS]
     name: Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")] | None = None
     subset: Text | None = None
     split: Text | None = None
@@ -34,6 +57,8 @@ class DataSource(Section):
 
     @property
     def label(self) -> str:
+        if self.path.startswith(OBJECT_PREFIX):
+            return self.name or self.path.partition(".")[2].replace(".", "_")
         path = "seeds" if self.path.startswith("seeds:") else self.path
         # A glob is named by what comes before its first wildcard, and a revision is left out.
         path = re.sub(r"[-_./]*[*?].*", "", path)

@@ -10,12 +10,12 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from open_rl.config import Config
-from open_rl.config.section import Section
+from open_rl.config.objects import as_yaml_values
+from open_rl.config.root import YAML_VALUES, Config
+from open_rl.config.section import MAX_NESTING, Section
 from open_rl.errors import ConfigError, listing, nearest
 
 MAX_CONFIG_BYTES = 256 * 1024
-MAX_NESTING = 16
 _SHORT_FORMS = {"reward": "name", "objective": "name", "env": "name", "teacher": "model"}
 # Aliases let a short YAML text stand for a huge one.
 _MAX_VALUES = MAX_CONFIG_BYTES
@@ -70,20 +70,7 @@ def as_config(
         return config
     if not isinstance(config, dict | Config):
         raise ConfigError(f"a config is a path, a dict or a Config, not {type(config).__name__}")
-    return validate(Config, _override(_as_yaml_values(config), overrides), "config")
-
-
-def _as_yaml_values(value: Any, depth: int = 0) -> Any:
-    """Return a copy of `value` with text for paths, lists for tuples, and dicts for sections."""
-    if depth > MAX_NESTING:
-        raise ConfigError(f"config: nested deeper than {MAX_NESTING} levels")
-    if isinstance(value, Section):
-        value = {key: item for key, item in value if key in value.model_fields_set}
-    if isinstance(value, dict):
-        return {key: _as_yaml_values(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_yaml_values(item, depth + 1) for item in value]
-    return str(value) if isinstance(value, Path) else value
+    return validate(Config, _override(as_yaml_values(config), overrides), "config")
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -130,7 +117,7 @@ def parse_option(text: str) -> Any:
 def validate[S: Section](section: type[S], settings: Any, origin: str) -> S:
     _require_bounded(settings, origin)
     try:
-        return section.model_validate(settings)
+        return section.model_validate(settings, context=YAML_VALUES)
     except ValidationError as error:
         problems = [_explain(section, problem) for problem in error.errors()]
         raise ConfigError(f"{origin}:{listing(problems)}") from None
@@ -182,7 +169,10 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
     if not keys:
         return value
     key, *rest = keys
-    if key.isdecimal() and isinstance(node, str | dict):  # A list of one, in its short form.
+    is_short_form = isinstance(node, str) or callable(node)
+    if key.isdecimal() and (
+        is_short_form or isinstance(node, dict)
+    ):  # It stands for a list of one.
         node = [node]
     if isinstance(node, list) and len(node) == 1 and not key.isdecimal():
         key, rest = "0", keys
@@ -194,7 +184,7 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
         return [
             _with(old, rest, value, parent) if i == int(key) else old for i, old in enumerate(node)
         ]
-    if isinstance(node, str):  # The short form of a section: `reward: math`, `train: a.jsonl`.
+    if is_short_form:  # The short form of a section: `reward: math`, `train: a.jsonl`.
         node = {_SHORT_FORMS.get(parent, "path"): node}
     section = node if isinstance(node, dict) else {}
     return {**section, key: _with(section.get(key), rest, value, key)}
@@ -212,7 +202,8 @@ def _explain(root: type[Section], problem: Any) -> str:
     expected = "Expected `key: value` pairs" if problem["type"] == "model_type" else problem["msg"]
     given = problem["input"]
     unsaid = isinstance(given, dict | list) or "options" in problem["loc"]  # It may be a secret.
-    return f"{key}: {expected}" + ("" if unsaid else f", not {given!r}")
+    shown = repr(given) if isinstance(given, str | int | float | None) else type(given).__name__
+    return f"{key}: {expected}" + ("" if unsaid else f", not {shown}")
 
 
 def _suggest(root: type[Section], section: str, name: str) -> str:

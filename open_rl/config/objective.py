@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from open_rl.config.section import Options, Section, Text
+from open_rl.config.section import Code, Options, Section, Text
 from open_rl.errors import nearest
 
 # Each preset lists what it changes of the defaults below.
@@ -53,13 +53,13 @@ def _preset(name: str, surrogate: object = None) -> dict[str, Any]:
 
 class ObjectiveConfig(Section):
     name: str = "dapo"
-    surrogate: Text = "clip"
+    surrogate: Code = "clip"
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
     clip_high: PositiveFloat = 0.28
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     tau_positive: PositiveFloat = 1.0
     tau_negative: PositiveFloat = 1.05
-    advantages: Text = "standardised"
+    advantages: Code = "standardised"
     options: Options = {}
     normaliser: Literal["token", "sample", "constant"] = "token"
     ratio_to: Literal["sampler", "trainer"] = "trainer"

@@ -12,11 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from open_rl.config.section import Named, Options, Section, Text, as_list
+from open_rl.config.section import Code, Named, Options, Section, Text, as_list
 
 
 class RewardConfig(Named):
-    name: Text
+    name: Code
     weight: float = 1.0
     datasets: Annotated[list[Text], BeforeValidator(as_list)] = []
     options: Options = {}
@@ -29,7 +29,7 @@ class RewardConfig(Named):
 
 
 class EnvConfig(Named):
-    name: Text | None = None
+    name: Code | None = None
     options: Options = {}
     workers: PositiveInt = 1
     max_episodes: PositiveInt = 1024

@@ -1,11 +1,13 @@
 """The whole config, and the checks that span several of its sections."""
 
+from collections import Counter
 from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -13,6 +15,7 @@ from pydantic import (
 from open_rl.config.data import ChatConfig, CurriculumConfig, DataConfig
 from open_rl.config.launch import BeakerConfig, SlurmConfig
 from open_rl.config.objective import ObjectiveConfig, TeacherConfig
+from open_rl.config.objects import as_yaml_values
 from open_rl.config.resources import ActorConfig, ResourcesConfig
 from open_rl.config.rollout import (
     EnvConfig,
@@ -22,7 +25,7 @@ from open_rl.config.rollout import (
     SandboxConfig,
     pass_at_sizes,
 )
-from open_rl.config.section import Section, Text, as_list, require_unique
+from open_rl.config.section import Code, Section, Text, as_list, require_unique
 from open_rl.config.training import (
     CheckpointConfig,
     LoraConfig,
@@ -32,6 +35,11 @@ from open_rl.config.training import (
     WandbConfig,
 )
 from open_rl.errors import nearest
+from open_rl.system.user_code import OBJECT_PREFIX, PickledCode
+
+# The validation context of settings that come from YAML, or have been through `as_yaml_values`.
+# In those, a list of dicts is never rows of data.
+YAML_VALUES = "yaml values"
 
 
 class Config(Section):
@@ -42,7 +50,7 @@ class Config(Section):
     data: DataConfig
     chat: ChatConfig = ChatConfig()
     reward: Annotated[list[RewardConfig], BeforeValidator(as_list)] = []
-    tools: Annotated[list[Text], BeforeValidator(as_list)] = []
+    tools: Annotated[list[Code], BeforeValidator(as_list)] = []
     env: EnvConfig = EnvConfig()
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -61,6 +69,12 @@ class Config(Section):
     slurm: SlurmConfig = SlurmConfig()
     beaker: BeakerConfig = BeakerConfig()
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _from_python(cls, value: Any, info: ValidationInfo) -> Any:
+        is_ready = info.context == YAML_VALUES or isinstance(value, Section)
+        return value if is_ready else as_yaml_values(value, (str(info.field_name),))
+
     @model_validator(mode="before")
     @classmethod
     def _adapters_learn_faster(cls, value: Any) -> Any:
@@ -68,6 +82,17 @@ class Config(Section):
         if adapted and isinstance(optim := value.get("optim", {}), dict):
             return {**value, "optim": {"lr": 1e-5, **optim}}
         return value
+
+    @field_validator("reward")
+    @classmethod
+    def _number_repeated_objects(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        """Give distinct labels to objects that share a name, as all lambdas do."""
+        seen: Counter[str] = Counter()
+        for i, reward in enumerate(rewards):
+            seen[name := reward.name] += 1
+            if isinstance(name, PickledCode) and seen[name] > 1:
+                rewards[i] = reward.model_copy(update={"name": name.numbered(seen[name])})
+        return rewards
 
     @field_validator("reward")
     @classmethod
@@ -129,6 +154,14 @@ class Config(Section):
             hint = nearest(best, known) if known else "there is no data.eval"
             raise ValueError(f"checkpoint.best_metric: no evaluation gives {best}; {hint}")
         return self
+
+    @property
+    def object_names(self) -> list[str]:
+        """The name of each function, class or set of rows that was given from Python."""
+        names = [source.path for source in (*self.data.train, *self.data.eval)]
+        names += [*(reward.name for reward in self.reward), *self.tools, self.env.name or ""]
+        names += [self.objective.surrogate, self.objective.advantages]
+        return [name for name in names if name.startswith(OBJECT_PREFIX)]
 
     @property
     def supervised(self) -> bool:

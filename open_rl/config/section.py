@@ -1,9 +1,22 @@
 """What the sections of a config are made of."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    WrapValidator,
+    model_validator,
+)
+
+from open_rl.system.user_code import PickledCode
+
+MAX_NESTING = 16
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -47,6 +60,16 @@ def _read_options(value: Any, key: str = "") -> Any:
 Options = Annotated[dict[str, JsonValue], AfterValidator(_read_options)]
 
 
+def _read_code(value: Any, as_text: Callable[[Any], str]) -> str:
+    if callable(value):
+        return PickledCode.of(value)
+    return value if isinstance(value, PickledCode) else as_text(value)
+
+
+# A built-in's name, `FILE.py:NAME`, or a function or class that is given from Python.
+Code = Annotated[Text, WrapValidator(_read_code)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
@@ -59,4 +82,4 @@ class Named(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str | None) else value
+        return {"name": value} if isinstance(value, str | None) or callable(value) else value

@@ -6,15 +6,19 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain, islice
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
 from open_rl.config import DataSource
+from open_rl.config.data import InMemoryRows
 from open_rl.data import hub
 from open_rl.data.columns import rename_columns
 from open_rl.data.files import Rows, from_arrow, is_data_file, is_text_file, read_file
+from open_rl.data.in_memory import read_in_memory
 from open_rl.errors import DataError
 from open_rl.system.atomic import write_atomically
+from open_rl.system.user_code import OBJECT_PREFIX
 
 MAX_SEEDS = 10_000_000
 # If a dataset's card sets one of these, only `datasets` knows how to read its text files.
@@ -31,6 +35,8 @@ def read_rows(source: DataSource, default_split: str) -> Rows:
 
 def expected_rows(source: DataSource) -> int | None:
     """For a progress bar: the lines of a plain file that has a row on each."""
+    if isinstance(source.path, InMemoryRows):
+        return source.limit or length_hint(source.path.rows) or None
     path = Path(source.path).expanduser()
     lined = path.is_file() and path.suffix.lower() in (".jsonl", ".ndjson", ".csv", ".tsv")
     if source.limit or not lined:
@@ -41,6 +47,8 @@ def expected_rows(source: DataSource) -> int | None:
 
 
 def _read(source: DataSource, default_split: str) -> Rows:
+    if source.path.startswith(OBJECT_PREFIX):
+        return read_in_memory(source)
     path, location = Path(source.path).expanduser(), hub.hub_location(source)
     if location and (is_data_file(location.path) or glob.has_magic(location.path)):
         with hub.hub_errors(source):

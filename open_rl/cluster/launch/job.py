@@ -9,6 +9,7 @@ from open_rl.cluster.placement import place
 from open_rl.config import Config
 from open_rl.errors import ConfigError
 from open_rl.storage.run_dir import RunDir
+from open_rl.system.user_code import GIVEN_FROM_PYTHON
 
 TRAIN = "-m open_rl train"
 
@@ -23,6 +24,8 @@ class _QuotingDumper(yaml.SafeDumper):
 
 def freeze(config: Config) -> str:
     """YAML with one line to a value, and nothing that a shell or a template would expand."""
+    if names := config.object_names:
+        raise ConfigError(f"{names[0]} {GIVEN_FROM_PYTHON}")
     settings = config.model_dump(mode="json", exclude_unset=True)
     text = yaml.dump(settings, Dumper=_QuotingDumper, sort_keys=False, width=math.inf)
     return text.replace("$", r"\x24").replace("{{", r"{\x7b")
