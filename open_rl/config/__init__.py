@@ -4,6 +4,7 @@ The package takes a YAML file or a dict, with `key=value` overrides, and gives a
 `Config`. docs/configuration.md describes each key.
 """
 
+# ruff: noqa: F401
 from open_rl.config.data import ChatConfig, CurriculumConfig, DataConfig, DataSource
 from open_rl.config.launch import BeakerConfig, SlurmConfig
 from open_rl.config.objective import ObjectiveConfig, TeacherConfig
@@ -26,30 +27,3 @@ from open_rl.config.training import (
     TrainerConfig,
     WandbConfig,
 )
-
-__all__ = [
-    "ActorConfig",
-    "BeakerConfig",
-    "ChatConfig",
-    "CheckpointConfig",
-    "Config",
-    "CurriculumConfig",
-    "DataConfig",
-    "DataSource",
-    "EnvConfig",
-    "EvalConfig",
-    "LoraConfig",
-    "ObjectiveConfig",
-    "OptimConfig",
-    "Precision",
-    "ResourcesConfig",
-    "RewardConfig",
-    "RolloutConfig",
-    "SFTConfig",
-    "SandboxConfig",
-    "SlurmConfig",
-    "TeacherConfig",
-    "TrainerConfig",
-    "WandbConfig",
-    "pass_at_sizes",
-]
