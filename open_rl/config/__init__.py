@@ -1,7 +1,7 @@
 """Every setting of a run, with its default and its checks.
 
 The package takes a YAML file or a dict, with `key=value` overrides, and gives a validated, frozen
-`Config`. docs/configuration.md describes each key.
+`Config`, which has a section for each part of a run. docs/configuration.md describes each key.
 """
 
 # ruff: noqa: F401

@@ -24,7 +24,7 @@ class InMemoryRows(str):
     Pickling it gives the plain string, since only the process that makes the plan reads rows.
     """
 
-    # A list of dicts, or a `datasets.Dataset`.
+    # This is a list of dicts, or a `datasets.Dataset`.
     rows: Any
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
@@ -34,18 +34,22 @@ class InMemoryRows(str):
         return self
 
 
+# pydantic would turn an InMemoryRows into a plain string, which has no rows.
 _KEEP_ROWS = WrapValidator(
     lambda path, as_text: path if isinstance(path, InMemoryRows) else as_text(path)
 )
 
 
 class DataSource(Section):
+    """One source of rows: files, a dataset folder, a Hub dataset, seeds, or rows from Python."""
+
     path: Annotated[Text, _KEEP_ROWS]
     name: Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")] | None = None
     subset: Text | None = None
     split: Text | None = None
     revision: Text | None = None
-    # From the name that is read to the name that the rows have. None hides a column.
+    # Each key is a column that open-rl reads, and its value is that column's name in the rows.
+    # A value of None hides the column.
     columns: dict[Text, Text | None] = {}
     limit: PositiveInt | None = None
     weight: PositiveFloat | None = None
@@ -57,6 +61,7 @@ class DataSource(Section):
 
     @property
     def label(self) -> str:
+        """The name under which metrics report this source: its `name`, or one from its path."""
         if self.path.startswith(OBJECT_PREFIX):
             return self.name or self.path.partition(".")[2].replace(".", "_")
         path = "seeds" if self.path.startswith("seeds:") else self.path
@@ -67,6 +72,8 @@ class DataSource(Section):
 
 
 class DataConfig(Section):
+    """The training and evaluation sources, and what to do with rows that are long or bad."""
+
     train: Annotated[list[DataSource], BeforeValidator(as_list)] = []
     eval: list[DataSource] = []
     system_prompt: Text | None = None
@@ -85,6 +92,7 @@ class DataConfig(Section):
     @field_validator("eval", mode="before")
     @classmethod
     def _from_names(cls, value: Any) -> Any:
+        """Read a mapping from names to sources, unless one of its keys is a source's own key."""
         if isinstance(value, dict) and not value.keys() & DataSource.model_fields.keys():
             return [
                 {"name": name, **(entry if isinstance(entry, dict) else {"path": entry})}
@@ -102,10 +110,14 @@ class DataConfig(Section):
 
 
 class ChatConfig(Section):
+    """A chat template to use in place of the model's, and the options that the template reads."""
+
     template: Text | None = None
     options: Options = {}
 
 
 class CurriculumConfig(Section):
+    """When to stop drawing a prompt because the policy keeps solving it."""
+
     retire_after: PositiveInt = 2
     solved_reward: float | None = None

@@ -1,4 +1,4 @@
-"""Reads a YAML config and `key=value` overrides, and says what is wrong with them."""
+"""Builds a Config from YAML or a dict, applies `key=value` overrides, and explains mistakes."""
 
 import json
 import re
@@ -16,11 +16,12 @@ from open_rl.config.section import MAX_NESTING, Section
 from open_rl.errors import ConfigError, listing, nearest
 
 MAX_CONFIG_BYTES = 256 * 1024
+# A section that is written as one value, as in `reward: math`, sets this key.
 _SHORT_FORMS = {"reward": "name", "objective": "name", "env": "name", "teacher": "model"}
-# Aliases let a short YAML text stand for a huge one.
+# Aliases let a short YAML text expand to a huge value, so values are counted as well as bytes.
 _MAX_VALUES = MAX_CONFIG_BYTES
-# Keys that people bring from other trainers, and whose nearest key here means something else. Each
-# pattern must match a whole dotted key.
+# People bring these keys from other trainers. The key with the nearest spelling here means something
+# else, so each gets its own advice. A pattern must match the entire dotted key.
 _FALSE_FRIENDS = {
     r"(?!objective\.).*epochs?": (
         "a run's length is `steps`, and one pass over the data takes at most its rows / "
@@ -41,7 +42,7 @@ _FALSE_FRIENDS = {
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, whose first value YAML would drop in silence."""
+    """A YAML loader that refuses a repeated key, whose first value would be silently lost."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -61,7 +62,9 @@ def as_config(
     """Return the `Config` that a YAML file, a dict or another `Config` describes.
 
     :param config: The path of a YAML file, a dict with the same keys, or a `Config`.
-    :param overrides: Settings that replace the config's own, such as ``"optim.lr=3e-6"``.
+    :param overrides: Settings that replace the config's own, such as ``"optim.lr=3e-6"``. A
+        `Config` already holds its objective's preset, so an override of ``objective.name``
+        keeps the old preset's values.
     :raises ConfigError: If a setting is wrong. The message names its key.
     """
     if isinstance(config, str | Path):
@@ -74,6 +77,13 @@ def as_config(
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, and return its validated `Config`.
+
+    :param path: The YAML file. Paths inside it are relative to the working directory.
+    :param overrides: Settings that replace the file's own, such as ``"optim.lr=3e-6"``.
+    :raises ConfigError: If the file cannot be read or a setting is wrong. The message names the
+        line or the key.
+    """
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
@@ -97,7 +107,7 @@ def _override(settings: Any, overrides: Sequence[str]) -> Any:
             raise ConfigError(f"{override!r}: an override is key=value, such as optim.lr=1e-6")
         if key.count(".") >= MAX_NESTING:
             raise ConfigError(f"{key:.60}...: nested deeper than {MAX_NESTING} levels")
-        # Other values stay text until the key's type is known, so `run_dir=007` is not 7.
+        # A plain value stays text until its key's type is known, so `run_dir=007` is not read as 7.
         if ".options." in key:
             value = parse_option(value)
         elif value.startswith(("[", "{")) or value == "null":
@@ -107,7 +117,11 @@ def _override(settings: Any, overrides: Sequence[str]) -> Any:
 
 
 def parse_option(text: str) -> Any:
-    """An option has no type, so it is JSON if it can be, and else text: a pattern stays whole."""
+    """Parse a value under `options` as JSON, or return it unchanged if it is not JSON.
+
+    An option has no declared type. It is not parsed as YAML, which would mangle a regular
+    expression such as `[a-z]`.
+    """
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except (ValueError, RecursionError):
@@ -115,6 +129,7 @@ def parse_option(text: str) -> Any:
 
 
 def validate[S: Section](section: type[S], settings: Any, origin: str) -> S:
+    """Build `section`, or raise a ConfigError that starts with `origin` and lists the problems."""
     _require_bounded(settings, origin)
     try:
         return section.model_validate(settings, context=YAML_VALUES)
@@ -124,10 +139,12 @@ def validate[S: Section](section: type[S], settings: Any, origin: str) -> S:
 
 
 def dump_config(config: Config) -> str:
+    """Return the config as YAML with every key spelled out, and only the names of objects."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    """Parse YAML within the limits on nesting and size. Error messages start with `origin`."""
     try:
         depth = 0
         for event in yaml.parse(text, _StrictLoader):
@@ -157,6 +174,7 @@ def _require_bounded(root: Any, origin: str) -> None:
 
 
 def _items(value: Any) -> Iterable[Any]:
+    """Return the children of a YAML node, a dict or a list. Any other value has none."""
     if isinstance(value, yaml.MappingNode):
         return chain.from_iterable(value.value)
     if isinstance(value, yaml.SequenceNode):
@@ -165,7 +183,7 @@ def _items(value: Any) -> Iterable[Any]:
 
 
 def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
-    """A copy of `node` with `value` at the dotted path `keys`."""
+    """Return a copy of `node` with `value` at the path `keys`. `parent` is the key of `node`."""
     if not keys:
         return value
     key, *rest = keys
@@ -184,13 +202,14 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
         return [
             _with(old, rest, value, parent) if i == int(key) else old for i, old in enumerate(node)
         ]
-    if is_short_form:  # The short form of a section: `reward: math`, `train: a.jsonl`.
+    if is_short_form:  # Expand a section such as `reward: math` or `train: a.jsonl`.
         node = {_SHORT_FORMS.get(parent, "path"): node}
     section = node if isinstance(node, dict) else {}
     return {**section, key: _with(section.get(key), rest, value, key)}
 
 
 def _explain(root: type[Section], problem: Any) -> str:
+    """Turn one of pydantic's errors into a line that names the key and the cause."""
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         *parents, name = (part for part in problem["loc"] if isinstance(part, str))
@@ -201,12 +220,14 @@ def _explain(root: type[Section], problem: Any) -> str:
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     expected = "Expected `key: value` pairs" if problem["type"] == "model_type" else problem["msg"]
     given = problem["input"]
-    unsaid = isinstance(given, dict | list) or "options" in problem["loc"]  # It may be a secret.
+    # The message leaves out any value that may hold a secret.
+    unsaid = isinstance(given, dict | list) or "options" in problem["loc"]
     shown = repr(given) if isinstance(given, str | int | float | None) else type(given).__name__
     return f"{key}: {expected}" + ("" if unsaid else f", not {shown}")
 
 
 def _suggest(root: type[Section], section: str, name: str) -> str:
+    """Return a hint at the key that the user meant by the unknown `name` in `section`."""
     for pattern, advice in _FALSE_FRIENDS.items():
         if re.fullmatch(pattern, f"{section}.{name}".removeprefix(".").lower()):
             return advice
@@ -218,7 +239,7 @@ def _suggest(root: type[Section], section: str, name: str) -> str:
 
 
 def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
-    """Every dotted key that a config may hold."""
+    """Yield every dotted key that a config may hold."""
     for name, field in section.model_fields.items():
         yield prefix + name
         for kind in (field.annotation, *get_args(field.annotation)):

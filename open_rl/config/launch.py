@@ -1,4 +1,4 @@
-"""What `open-rl launch` asks of a scheduler. A run itself reads none of it."""
+"""The sections that tell `open-rl launch` what to ask of a scheduler. Training ignores them."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -18,6 +18,8 @@ def _refuse_secret_variable(name: str, value: str) -> None:
 
 
 class SlurmConfig(Section):
+    """The sbatch settings of a job on Slurm."""
+
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None
@@ -42,13 +44,14 @@ class SlurmConfig(Section):
                 raise ValueError("expected --flag or --flag=value, each on one line")
             if re.fullmatch(r"--(nodes|ntasks[a-z-]*|array)(=.*)?", arg):
                 raise ValueError("a run is one task on each node; set resources.nodes instead")
-            for name, value in re.findall(r"(?=\b([\w-]+)=(.*))", arg):  # Also in --export=A=b.
+            # The lookahead also finds a variable inside a value, as in --export=NAME=value.
+            for name, value in re.findall(r"(?=\b([\w-]+)=(.*))", arg):
                 _refuse_secret_variable(name, value)
         return args
 
     @property
     def seconds(self) -> int:
-        """The time limit, or 0 if there is none or it is the partition's."""
+        """The time limit in seconds, or 0 if the config sets none or the job is unlimited."""
         days, _, clock = (self.time or "0").rpartition("-")
         parts = clock.split(":")
         units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
@@ -56,6 +59,8 @@ class SlurmConfig(Section):
 
 
 class BeakerConfig(Section):
+    """The image, clusters, storage and environment of a job on Beaker."""
+
     image: Text | None = None
     workspace: Text | None = None
     budget: Text | None = None

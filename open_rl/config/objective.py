@@ -14,7 +14,7 @@ from pydantic import (
 from open_rl.config.section import Code, Options, Section, Text
 from open_rl.errors import nearest
 
-# Each preset lists what it changes of the defaults below.
+# Each preset lists the keys in which it differs from the defaults of ObjectiveConfig.
 PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {},
     "grpo": {"clip_high": 0.2, "normaliser": "sample"},
@@ -33,6 +33,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "distill": {"surrogate": "reinforce", "advantages": "none"},
     "sft": {"surrogate": "likelihood"},
 }
+# These keys apply only to sampled replies, so supervised training refuses a change to them.
 _ONLY_FOR_SAMPLES = """
     surrogate dual_clip tau_positive tau_negative ratio_to correction correction_level
     mask_truncated minibatches epochs
@@ -40,10 +41,11 @@ _ONLY_FOR_SAMPLES = """
 
 
 def _preset(name: str, surrogate: object = None) -> dict[str, Any]:
-    """Return what the preset changes of the defaults, when it is used with this surrogate.
+    """Return the keys in which a preset differs from the defaults, given this surrogate.
 
-    CISPO, SAPO and a user's function treat stale tokens in their own way. A ratio to the trainer
-    would hide staleness from them, so theirs is to the sampler.
+    CISPO, SAPO and a user's function treat stale tokens in their own way. A ratio to the trainer's
+    logprobs would hide staleness from these surrogates, so by default they get the ratio to the
+    sampler's logprobs.
     """
     preset = PRESETS.get(name, {})
     if (surrogate or preset.get("surrogate", "clip")) in ("clip", "gspo", "reinforce"):
@@ -52,6 +54,11 @@ def _preset(name: str, surrogate: object = None) -> dict[str, Any]:
 
 
 class ObjectiveConfig(Section):
+    """The loss: its advantages, surrogate, importance correction, penalties and normaliser.
+
+    `name` selects a preset, which supplies the keys that the config does not set itself.
+    """
+
     name: str = "dapo"
     surrogate: Code = "clip"
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
@@ -81,7 +88,8 @@ class ObjectiveConfig(Section):
         if not isinstance(value, dict):
             return value
         preset = _preset(str(value.get("name")), value.get("surrogate"))
-        # CISPO and SAPO bound the importance weight themselves only while it is their ratio.
+        # The CISPO and SAPO presets set no max_importance_weight, since their surrogates bound the
+        # ratio. They need the default back if the weight is not that ratio, or is used to mask.
         if value.get("ratio_to") == "trainer" or value.get("correction") == "mask":
             preset.pop("max_importance_weight", None)
         return preset | value
@@ -123,13 +131,17 @@ class ObjectiveConfig(Section):
         return self
 
     def departs_in(self, key: str) -> bool:
-        """Whether the key has another value than the preset gives it."""
+        """Return whether `key` has another value than the preset gives it."""
         default = type(self).model_fields[key].default
         return getattr(self, key) != _preset(self.name, self.surrogate).get(key, default)
 
     @property
     def max_ratio(self) -> float | None:
-        """A ratio to the sampler is the importance weight, so to truncate one caps the other."""
+        """The cap on the surrogate's ratio, or None if the ratio has no cap.
+
+        A ratio to the sampler is itself the importance weight, so truncating the weight caps the
+        ratio.
+        """
         truncated = (self.ratio_to, self.correction) == ("sampler", "truncate")
         return self.max_importance_weight if truncated else None
 
@@ -139,6 +151,8 @@ class ObjectiveConfig(Section):
 
 
 class TeacherConfig(Section):
+    """The model to distil from, and the factor of the per-token reward that it gives."""
+
     model: Text
     coef: PositiveFloat = 1.0
 

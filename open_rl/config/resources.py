@@ -13,7 +13,8 @@ from pydantic import (
 
 from open_rl.config.section import Section, Text, as_list, require_unique
 
-# Flags that parity, privacy or the memory plan rest on, and those that carry a secret.
+# A user may not set these flags. Each either carries a secret, or could break the agreement between
+# sampler and trainer, the server's privacy, or the plan for GPU memory.
 _RESERVED_VLLM_FLAGS = """
     --api-key --config --dtype --generation-config --gpu-memory-utilization --hf-token --host
     --kv-cache-memory-bytes --load-format --logprobs-mode --max-model-len --max-num-seqs --model
@@ -23,6 +24,8 @@ _RESERVED_VLLM_FLAGS = """
 
 
 class ActorConfig(Section):
+    """The sampler's backend and its limits. An actor is one process that samples replies."""
+
     backend: Literal["vllm", "embedded"] | None = None
     kv_cache_gib: PositiveFloat | None = None
     max_requests: PositiveInt | None = None
@@ -52,6 +55,8 @@ class ActorConfig(Section):
 
 
 class ResourcesConfig(Section):
+    """The nodes and GPUs of a run, and how they are divided among trainer ranks and actors."""
+
     nodes: PositiveInt = 1
     gpus_per_node: NonNegativeInt | None = None
     ranks: PositiveInt | None = None

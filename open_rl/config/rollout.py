@@ -16,6 +16,8 @@ from open_rl.config.section import Code, Named, Options, Section, Text, as_list
 
 
 class RewardConfig(Named):
+    """One term of the reward: a built-in verifier or a user's function, with its weight."""
+
     name: Code
     weight: float = 1.0
     datasets: Annotated[list[Text], BeforeValidator(as_list)] = []
@@ -25,10 +27,13 @@ class RewardConfig(Named):
 
     @property
     def label(self) -> str:
+        """The name under which metrics report this reward, which leaves out any file's name."""
         return self.name.rpartition(":")[2]
 
 
 class EnvConfig(Named):
+    """The environment or agent loop, and the worker processes that run it and the tools."""
+
     name: Code | None = None
     options: Options = {}
     workers: PositiveInt = 1
@@ -37,10 +42,14 @@ class EnvConfig(Named):
 
 
 class SandboxConfig(Section):
+    """The extra packages that the `python` tool and the `code` reward may import."""
+
     packages: Annotated[list[Text], BeforeValidator(as_list)] = []
 
 
 class RolloutConfig(Section):
+    """How many episodes a step samples, how long each may be, and how stale it may become."""
+
     prompts_per_step: PositiveInt = 8
     samples_per_prompt: PositiveInt = 16
     max_tokens: PositiveInt = 512
@@ -48,7 +57,8 @@ class RolloutConfig(Section):
     max_turns: PositiveInt = 10
     max_seconds: PositiveFloat = 300.0
     max_tool_characters: PositiveInt = 4000
-    # vLLM raises lower temperatures to 0.01, which the loss would not know, and refuses higher.
+    # vLLM silently raises a lower temperature to 0.01, so the loss would use another temperature
+    # than the sampler did. vLLM refuses a temperature above 2.
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
     max_staleness: NonNegativeInt = 4
     drop_equal_rewards: bool = True
@@ -71,11 +81,13 @@ class RolloutConfig(Section):
 
 
 def pass_at_sizes(samples: int) -> list[int]:
-    """Each k for which an evaluation gives pass@k."""
+    """Return each k for which pass@k is reported: `samples`, and the powers of 2 below it."""
     return sorted({samples, *(2**power for power in range(samples.bit_length()))})
 
 
 class EvalConfig(Section):
+    """How often the eval sets are evaluated, and how their replies are sampled."""
+
     every: PositiveInt | None = 50
     samples_per_prompt: PositiveInt = 1
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None

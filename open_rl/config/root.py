@@ -37,12 +37,47 @@ from open_rl.config.training import (
 from open_rl.errors import nearest
 from open_rl.system.user_code import OBJECT_PREFIX, PickledCode
 
-# The validation context of settings that come from YAML, or have been through `as_yaml_values`.
-# In those, a list of dicts is never rows of data.
+# This validation context marks settings that come from YAML, or have been through `as_yaml_values`.
+# Such settings need no conversion, and a list of dicts in them is never taken for rows of data.
 YAML_VALUES = "yaml values"
 
 
 class Config(Section):
+    """Every setting of a run. docs/configuration.md gives the keys of each section.
+
+    A section may be given as a dict. Wherever YAML names a function, a class or a data file, Python
+    code may give the object itself. A function or class is pickled at once, with the present values
+    of the variables that it uses. A saved config keeps only each object's name.
+
+    :param model: A folder, a Hub name, or ``ORG/NAME@REVISION``.
+    :param run_dir: The folder for checkpoints, metrics and saved rollouts.
+    :param steps: The number of batches to train on.
+    :param seed: The seed of the prompt order and of the sampler.
+    :param data: The ``train`` and ``eval`` sources. Each may be a path, a list of row dicts or a
+        ``datasets.Dataset``.
+    :param chat: A chat template to use in place of the model's, and the template's options.
+    :param reward: A verifier's name or a function, or a list of them whose weighted values are
+        added.
+    :param tools: The tools that the model may call, as names or as typed functions.
+    :param env: An environment's name, an ``Env`` subclass or an agent-loop function.
+    :param sandbox: The extra packages that sandboxed code may import.
+    :param rollout: The batch size, the limits on an episode, and the staleness allowed.
+    :param objective: The loss, as a preset's name or as its parts.
+    :param teacher: A model to distil from, if any.
+    :param curriculum: When to stop drawing a solved prompt. None keeps every prompt.
+    :param sft: The batch size of supervised training.
+    :param lora: The LoRA adapters to train. None trains all of the model's weights.
+    :param optim: The optimizer and its schedule.
+    :param trainer: The trainer's precision, pack length and ways of saving memory.
+    :param actor: The sampler's backend and limits.
+    :param resources: The nodes and GPUs, and their division among trainer ranks and actors.
+    :param eval: How often to evaluate, and how to sample for it.
+    :param checkpoint: When to save checkpoints and exports.
+    :param wandb: Where to log in Weights & Biases. None logs nothing there.
+    :param slurm: What ``open-rl launch`` asks of Slurm.
+    :param beaker: What ``open-rl launch`` asks of Beaker.
+    """
+
     model: Text
     run_dir: Text | None = None
     steps: PositiveInt = 200
@@ -78,6 +113,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _adapters_learn_faster(cls, value: Any) -> Any:
+        """Raise the default learning rate tenfold when LoRA adapters are trained."""
         adapted = isinstance(value, dict) and value.get("lora") is not None
         if adapted and isinstance(optim := value.get("optim", {}), dict):
             return {**value, "optim": {"lr": 1e-5, **optim}}
@@ -97,6 +133,7 @@ class Config(Section):
     @field_validator("reward")
     @classmethod
     def _unique(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        """Refuse two rewards that would report under one label for the same row."""
         for_all = [reward.label for reward in rewards if not reward.datasets]
         require_unique(for_all, "rename one function")
         for label in {reward.label for reward in rewards}:
@@ -165,6 +202,7 @@ class Config(Section):
 
     @property
     def supervised(self) -> bool:
+        """Whether the run imitates given conversations (SFT), and so samples nothing."""
         return self.objective.name == "sft"
 
     @property
@@ -174,16 +212,20 @@ class Config(Section):
 
     @property
     def drops_equal_rewards(self) -> bool:
-        """A teacher has something to say about any reply, so with one no group is dropped."""
+        """Whether a group whose rewards are all equal is left out of training.
+
+        A teacher gives a learning signal on every reply, so a run with a teacher drops no group.
+        """
         return self.rollout.drop_equal_rewards and not self.teacher
 
     @property
     def interactive(self) -> bool:
+        """Whether episodes involve tools or an environment."""
         return bool(self.tools or self.env.name)
 
     @property
     def temperature(self) -> float:
-        """By which the loss divides the logits."""
+        """The temperature by which the loss divides the logits."""
         return 1.0 if self.supervised else self.rollout.temperature
 
     @property

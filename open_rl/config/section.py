@@ -1,4 +1,4 @@
-"""What the sections of a config are made of."""
+"""The base class, field types and checks that the sections of a config share."""
 
 import re
 from collections.abc import Callable
@@ -32,21 +32,25 @@ _SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,2}")
 
 
 def as_list(value: Any) -> Any:
+    """Let a single value stand for a list of one, and None for an empty list."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def require_unique(names: list[str], fix: str) -> None:
+    """Refuse a name that occurs twice. `fix` tells the user what to do about it."""
     for name in names:
         if names.count(name) > 1:
             raise ValueError(f"two entries are called {name!r}; {fix}")
 
 
 def refuse_secret(key: str, text: str) -> None:
+    """Refuse a setting whose key or text looks like a secret, since the config gets saved."""
     if _SECRET_KEY.search(key) or _SECRET_TEXT.match(text):
         raise ValueError(f"{key} would be saved with the run; keep secrets in the environment")
 
 
 def _read_options(value: Any, key: str = "") -> Any:
+    """Refuse secrets anywhere in free-form options, and read text such as 1e-3 as a number."""
     if isinstance(value, dict):
         return {name: _read_options(item, name) for name, item in value.items()}
     if isinstance(value, list):
@@ -66,18 +70,20 @@ def _read_code(value: Any, as_text: Callable[[Any], str]) -> str:
     return value if isinstance(value, PickledCode) else as_text(value)
 
 
-# A built-in's name, `FILE.py:NAME`, or a function or class that is given from Python.
+# A field of this type takes a built-in's name, `FILE.py:NAME`, or a function or class itself.
 Code = Annotated[Text, WrapValidator(_read_code)]
 
 
 class Section(BaseModel):
+    """The base of every section of a config. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
 
 class Named(Section):
-    """A section whose short form is its name."""
+    """A section that may be written as just its name, as in `reward: math`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -21,6 +21,8 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 
 
 class LoraConfig(Section):
+    """The LoRA adapters to train in place of the model's own weights."""
+
     rank: PositiveInt = 32
     alpha: PositiveFloat = 32.0
     targets: Annotated[list[Projection], BeforeValidator(as_list), Field(min_length=1)] = list(
@@ -29,10 +31,14 @@ class LoraConfig(Section):
 
 
 class SFTConfig(Section):
+    """The batch size of supervised training, which `objective: sft` selects."""
+
     conversations_per_step: PositiveInt = 64
 
 
 class OptimConfig(Section):
+    """The optimizer, its gradient clipping and its learning-rate schedule."""
+
     name: Literal["adamw", "sgd"] = "adamw"
     lr: NonNegativeFloat = 1e-6
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -44,6 +50,8 @@ class OptimConfig(Section):
 
 
 class TrainerConfig(Section):
+    """How the trainer computes a step. A key that is None is chosen to suit the hardware."""
+
     precision: Precision | None = None
     pack_length: PositiveInt | None = None
     compile: bool | None = None
@@ -53,6 +61,8 @@ class TrainerConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """When to save checkpoints and Hugging Face exports, and which checkpoints to keep."""
+
     every: PositiveInt | None = 50
     keep: PositiveInt | None = 3
     best_metric: Text | None = None
@@ -65,7 +75,7 @@ class CheckpointConfig(Section):
     @field_validator("copy_to")
     @classmethod
     def _folder_or_bare_url(cls, place: str | None) -> str | None:
-        # OLMo-core cannot list the root of a bucket, so it would seem empty.
+        # OLMo-core cannot list the root of a bucket, so a URL without a prefix would seem empty.
         bare = r"(s3|gs|weka|r2)://[\w.-]+(/[^/?#]+)+/?"
         if place and re.search(r"^\w+:/|://", place) and not re.fullmatch(bare, place):
             raise ValueError(
@@ -76,6 +86,8 @@ class CheckpointConfig(Section):
 
 
 class WandbConfig(Section):
+    """Where in Weights & Biases the run is logged, and how often tables of rollouts are sent."""
+
     project: Text = "open-rl"
     entity: Text | None = None
     name: Text | None = None

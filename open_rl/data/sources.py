@@ -1,4 +1,4 @@
-"""Reads the rows of any data source: files, globs, dataset folders, the Hub, or seeds."""
+"""Reads the rows of any data source: files, dataset folders, the Hub, seeds, or Python objects."""
 
 import glob
 import json
@@ -21,12 +21,16 @@ from open_rl.system.atomic import write_atomically
 from open_rl.system.user_code import OBJECT_PREFIX
 
 MAX_SEEDS = 10_000_000
-# If a dataset's card sets one of these, only `datasets` knows how to read its text files.
+# If a dataset's card has one of these settings, only `datasets` knows how to read its text files.
 _CARD_SETTINGS = ("field", "column_names", "names", "skiprows", "escapechar")
 
 
 def read_rows(source: DataSource, default_split: str) -> Rows:
-    """Yield each row with a name for messages. A row that cannot be read comes as a DataError."""
+    """Yield each row with its origin, such as `a.jsonl, line 3`, for error messages.
+
+    A DataError stands in for a row that cannot be read. `default_split` applies to a dataset whose
+    source names no split.
+    """
     rows = islice(_read(hub.pin_revision(source), default_split), source.limit)
     if not source.columns:
         return rows
@@ -34,7 +38,7 @@ def read_rows(source: DataSource, default_split: str) -> Rows:
 
 
 def expected_rows(source: DataSource) -> int | None:
-    """For a progress bar: the lines of a plain file that has a row on each."""
+    """Estimate the number of rows for a progress bar, or return None if that is not cheap."""
     if isinstance(source.path, InMemoryRows):
         return source.limit or length_hint(source.path.rows) or None
     path = Path(source.path).expanduser()
@@ -71,7 +75,7 @@ def _read(source: DataSource, default_split: str) -> Rows:
 
 
 def _count_seeds(name: str) -> Rows:
-    """Rows for an environment that makes up its problems."""
+    """Return a row for each seed, for an environment that generates its own problems."""
     ends = re.fullmatch(r"seeds:(\d{1,18})-(\d{1,18})", name)
     if not ends or int(ends[2]) - int(ends[1]) >= MAX_SEEDS:
         raise DataError(f"{name}: write seeds:FIRST-LAST, for at most {MAX_SEEDS:,} seeds")
@@ -106,10 +110,10 @@ def _read_saved(source: DataSource, folder: Path, default_split: str) -> Rows:
 
 
 def _read_dataset(source: DataSource, location: hub.HubLocation | None, split: str) -> Rows:
-    """Read a split of a dataset that is laid out as on the Hub, there or in a local folder.
+    """Read a split of a dataset that has the Hub's layout, on the Hub or in a local folder.
 
     `datasets` says which files make up the split. It would guess the types in CSV and JSON files,
-    so that 007 became 7, and those are therefore read here like any other file.
+    so that 007 became 7. Files of those formats therefore go through `read_file` instead.
     """
     from datasets import load_dataset
 
@@ -132,11 +136,11 @@ def _read_dataset(source: DataSource, location: hub.HubLocation | None, split: s
 
 
 def _text_files(arguments: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Return the files of each split if they are all CSV or JSON, and otherwise nothing."""
+    """Return the files of each split if all are CSV or JSON, and otherwise an empty dict."""
     from datasets import load_dataset_builder
 
     builder, revision = load_dataset_builder(**arguments), arguments.get("revision")
-    # Without the Hub, `datasets` takes its latest cached copy, whichever revision was asked for.
+    # When offline, `datasets` takes its latest cached copy, whichever revision was asked for.
     if revision and builder.hash != revision:
         raise ConnectionError(f"the Hub cannot be reached, and the cached copy is {builder.hash}")
     files = {str(split): list(names) for split, names in (builder.config.data_files or {}).items()}
@@ -147,7 +151,10 @@ def _text_files(arguments: Mapping[str, Any]) -> dict[str, list[str]]:
 def _hub_text_files(
     location: hub.HubLocation, arguments: Mapping[str, Any]
 ) -> dict[str, list[str]]:
-    """Like `_text_files`, with names inside the repository. They are cached, for offline use."""
+    """Return what `_text_files` does, but as paths inside the Hub repository.
+
+    The result for a commit is cached, so that the dataset can be read again offline.
+    """
     from urllib.parse import quote
 
     from huggingface_hub import cached_assets_path, parse_hf_uri
@@ -168,7 +175,7 @@ def _hub_text_files(
 def _select(
     source: DataSource, wanted: str, splits: list[str], read: Callable[[str], Rows]
 ) -> Rows:
-    """Read one split, or an expression of `datasets` such as `train[:10%]+test`."""
+    """Read one split, or a `datasets` split expression such as `train[:10%]+test`."""
     from datasets import ReadInstruction
 
     if wanted in splits:

@@ -1,4 +1,4 @@
-"""Loads a user's `FILE.py:NAME`, and says where it failed."""
+"""Loads a user's function or class, from a file or a pickle, and says where their code failed."""
 
 import importlib.util
 import io
@@ -27,7 +27,7 @@ GIVEN_FROM_PYTHON = (
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Keeps each function's file name, which cloudpickle drops but a traceback needs."""
+    """A pickler that keeps each function's file name for tracebacks. cloudpickle drops it."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -43,8 +43,8 @@ class PickledCode(str):
     """
 
     payload: bytes
-    # The giver's `sys.path`. An object from a module is pickled as a reference to that module,
-    # which may lie beside the user's script, where a worker would not look.
+    # This is the `sys.path` of the user's process. An object from a module is pickled as a
+    # reference to that module, which may lie beside the user's script, where no worker would look.
     search_path: list[str]
 
     @classmethod
@@ -72,7 +72,11 @@ class PickledCode(str):
 
 
 def load(name: str, key: str, builtins: Iterable[str], error: type[OpenRLError]) -> Any:
-    """`key` is the setting that gave the name, and `builtins` are the others that it takes."""
+    """Return the function or class that `name` stands for: `FILE.py:NAME` or a PickledCode.
+
+    A failure raises `error`. Its message starts with `key`, the setting that gave the name, and may
+    suggest one of `builtins`, the other names that the setting takes.
+    """
     if isinstance(name, PickledCode):
         sys.path += [folder for folder in name.search_path if folder not in sys.path]
         try:
@@ -101,7 +105,8 @@ def load(name: str, key: str, builtins: Iterable[str], error: type[OpenRLError])
 def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
-    sys.path += [str(path.parent), str(Path.cwd())]  # So that it can import the user's other code.
+    # The file may import the user's other modules, from beside it or from the working directory.
+    sys.path += [str(path.parent), str(Path.cwd())]
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(path.stem, module)
     spec.loader.exec_module(module)
@@ -109,10 +114,10 @@ def _import(path: Path) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """The error, and the line of the user's code that led to it."""
+    """Return the error's type and message, with the line of the user's code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
-    # Python's importer and its generated methods have no file. Nor may a notebook's cell, which
-    # has another name in angle brackets and is the user's.
+    # These names in angle brackets belong to Python's importer and to generated methods. Any other,
+    # such as a notebook cell's, is the user's code.
     ours = (_PACKAGE, "<frozen ", "<string>", str(Path(traceback.__file__).parent))
     theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
     where = f" ({theirs[0].filename}, line {theirs[0].lineno})" if theirs else ""
