@@ -22,9 +22,8 @@ class Escaper:
     """Breaks every spelling of the given tokens, in text or in anything made of text."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
-        spellings = [
-            re.escape(token) for token in sorted({SENTINEL_PREFIX, *tokens}) if len(token) > 1
-        ]
+        tokens = sorted({SENTINEL_PREFIX, *tokens})
+        spellings = [re.escape(token) for token in tokens if len(token) > 1]
         # A lookahead, so that spellings which overlap are all broken.
         self._start = re.compile(f"(?=(?:{'|'.join(spellings)})).", re.DOTALL)
 

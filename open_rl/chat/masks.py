@@ -35,13 +35,10 @@ def encode_demonstration(chat: Chat, sequences: list[Segments]) -> Episode:
     """Context and turn are tokenised apart, as a sampler would have them."""
     episodes = []
     for sequence in sequences:
-        prompt, *segments = chat.codec.encode_segments(
-            list(map(chat.codec.require_embedded, sequence))
-        )
-        reply = np.concatenate(segments)
-        trained = np.repeat(
-            np.arange(len(segments)) % 2 == 0, [len(segment) for segment in segments]
-        )
+        texts = list(map(chat.codec.require_embedded, sequence))
+        prompt, *segments = chat.codec.encode_segments(texts)
+        reply, lengths = np.concatenate(segments), list(map(len, segments))
+        trained = np.repeat(np.arange(len(segments)) % 2 == 0, lengths)
         episodes.append(Episode(prompt, reply, np.zeros(len(reply)), trained))
     episodes[0].sequences += [fork.sequences[0] for fork in episodes[1:]]
     return episodes[0]

@@ -87,9 +87,8 @@ class Chat:
             header, unused, turn = split_last_turn(prompt, complete, index)
             if reasoning_end in turn or reasoning_end not in given:
                 break
-        if reasoning_end in given and (
-            reasoning_end not in turn or CLOSE in header + turn.partition(reasoning_end)[0]
-        ):
+        reasoning, is_shown, _ = turn.partition(reasoning_end)
+        if reasoning_end in given and (not is_shown or CLOSE in header + reasoning):
             raise DataError(
                 f"the chat template has no place for the reasoning of message {index + 1}; "
                 "an option such as enable_thinking may give it one"

@@ -3,9 +3,11 @@
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import huggingface_hub
 
 from open_rl.config import DataSource
 from open_rl.data.files import is_data_file
@@ -27,10 +29,8 @@ class HubLocation:
 def hub_location(source: DataSource) -> HubLocation | None:
     """Return where on the Hub the source is, or None if it is local."""
     if source.path.startswith("hf://"):
-        from huggingface_hub import parse_hf_uri
-
         with hub_errors(source):
-            uri = parse_hf_uri(source.path)
+            uri = huggingface_hub.parse_hf_uri(source.path)
         if uri.type != "dataset":
             raise DataError(f"{source.path}: write hf://datasets/ORG/NAME/FILE")
         repository, revision, path = uri.id, uri.revision, uri.path_in_repo
@@ -58,41 +58,29 @@ def pin_revision(source: DataSource) -> DataSource:
     """
     if (location := hub_location(source)) is None:
         return source
-    with hub_errors(source):
-        commit = _resolve_commit(location)
-    return source.model_copy(update={"revision": commit}) if commit else source
-
-
-def _resolve_commit(location: HubLocation) -> str | None:
-    from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionResolutionError
 
-    try:
-        return (
-            HfApi()
-            .resolve_revision(location.repository, repo_type="dataset", revision=location.revision)
-            .resolved
+    with hub_errors(source), suppress(RevisionResolutionError):
+        found = huggingface_hub.HfApi().resolve_revision(
+            location.repository, repo_type="dataset", revision=location.revision
         )
-    except RevisionResolutionError:
-        return None
+        return source.model_copy(update={"revision": found.resolved})
+    return source
 
 
 def download_file(location: HubLocation, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(
-        hf_hub_download(location.repository, name, repo_type="dataset", revision=location.revision)
+    path = huggingface_hub.hf_hub_download(
+        location.repository, name, repo_type="dataset", revision=location.revision
     )
+    return Path(path)
 
 
 def download_matches(location: HubLocation) -> dict[str, Path]:
     """Download the files that the location's path or glob names, and return each by its name."""
-    from huggingface_hub import snapshot_download
-
     if not glob.has_magic(location.path):
         return {location.path: download_file(location, location.path)}
     # In the library's patterns `*` also crosses folders, so they match all that the glob does.
-    root = snapshot_download(
+    root = huggingface_hub.snapshot_download(
         location.repository,
         repo_type="dataset",
         revision=location.revision,

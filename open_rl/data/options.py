@@ -88,11 +88,7 @@ def _given_options(row: Mapping[str, Any]) -> Any:
     has_list, lettered = _option_columns(tuple(row))
     value = decoded(column(row, "choices", "options")) if has_list else None
     # Columns A, B and C may be the terms of a sum, so they count only if the answer is a letter.
-    if (
-        value is None
-        and lettered
-        and _is_letter(column(row, "ground_truth", "answer", "answerkey"))
-    ):
+    if value is None and lettered and _answer_is_letter(row):
         value = [row[name] for name in lettered]
     if not isinstance(value, list):
         return value
@@ -105,7 +101,8 @@ def _given_options(row: Mapping[str, Any]) -> Any:
     return value or None
 
 
-def _is_letter(answer: Any) -> bool:
+def _answer_is_letter(row: Mapping[str, Any]) -> bool:
+    answer = column(row, "ground_truth", "answer", "answerkey")
     return isinstance(answer, str) and bool(re.fullmatch(r"\(?[A-Za-z][.)]?", answer.strip()))
 
 

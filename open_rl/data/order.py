@@ -20,24 +20,20 @@ class Order:
     def __getitem__(self, draw: int) -> int:
         """An index into the tasks of all sources, one source after another."""
         source, count = (0, draw) if len(self._sizes) == 1 else self._scheduled(draw)
-        epoch, place = divmod(count, self._sizes[source])
+        epoch, place = divmod(count, size := self._sizes[source])
         if (source, epoch) not in self._shuffles:
             self._shuffles.pop((source, epoch - 2), None)
             seed = [self._seed, epoch, source] if source else [self._seed, epoch]
-            self._shuffles[source, epoch] = np.random.default_rng(seed).permutation(
-                self._sizes[source]
-            )
+            self._shuffles[source, epoch] = np.random.default_rng(seed).permutation(size)
         return sum(self._sizes[:source]) + int(self._shuffles[source, epoch][place])
 
     def _scheduled(self, draw: int) -> tuple[int, int]:
         """The source of a draw, and how many it gave before. Its nth is due at n / share."""
         if draw >= len(self._schedule):
             length = 2 * draw + 1024
-            counts = [
-                np.arange(int(share * (length + len(self._sizes))) + 2) for share in self._shares
-            ]
-            sources = np.repeat(np.arange(len(counts)), [len(count) for count in counts])
-            ordinals = np.concatenate(counts)
+            counts = (self._shares * (length + len(self._sizes))).astype(np.int64) + 2
+            sources = np.repeat(np.arange(len(counts)), counts)
+            ordinals = np.concatenate([np.arange(count) for count in counts])
             due = np.argsort((ordinals + 0.5) / self._shares[sources], kind="stable")[:length]
             self._schedule = np.stack([sources[due], ordinals[due]], axis=1)
         source, count = self._schedule[draw].tolist()

@@ -94,16 +94,12 @@ def reference_answers(columns: Mapping[str, Any]) -> list[str]:
     value = columns.get(_first_filled(columns, ANSWER_COLUMNS) or "")
     if value is None and isinstance(nested := decoded(columns.get("reward_model")), dict):
         value = nested.get("ground_truth")
-    texts = (
-        _as_text(one) for one in _as_list(value) if isinstance(one, str | int | float | Decimal)
-    )
-    return [answer for text in texts if (answer := _final_line(text).strip())]
+    scalars = (one for one in _as_list(value) if isinstance(one, str | int | float | Decimal))
+    return [answer for one in scalars if (answer := _final_line(_as_text(one)).strip())]
 
 
 def dataset_names(columns: Mapping[str, Any]) -> list[str]:
     """open-instruct's `dataset` is a name, or a list with a name for each `ground_truth`."""
-    if "dataset" not in columns:
-        return []
     return [str(name).strip() for name in _as_list(columns.get("dataset")) if not is_blank(name)]
 
 
@@ -124,10 +120,7 @@ def _as_text(value: str | float | Decimal) -> str:
 
 
 def _first_filled(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
-    for name in names:
-        if name in columns and not is_blank(columns[name]):
-            return name
-    return None
+    return next((name for name in names if name in columns and not is_blank(columns[name])), None)
 
 
 def _parse_prompt_column(
@@ -141,11 +134,8 @@ def _parse_prompt_column(
     value, system = columns[column], config.system_prompt
     if column == "conversations" and isinstance(columns.get("system"), str):  # ShareGPT
         system = columns["system"] or system
-    if (
-        not isinstance(value, str)
-        or column in _CONVERSATION_COLUMNS
-        or _MESSAGES_AS_TEXT.match(value)
-    ):
+    is_text = isinstance(value, str) and not _MESSAGES_AS_TEXT.match(value)
+    if column in _CONVERSATION_COLUMNS or not is_text:
         messages = parse_messages(value, column)
     elif column == "prompt" and (transcript := parse_transcript(value)):
         messages = parse_messages(transcript, column)

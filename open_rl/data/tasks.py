@@ -73,9 +73,13 @@ class TaskReader:
             ids = task.demonstration.prompt_ids if task.demonstration else encoded
             if isinstance(task.prompt, str) and not len(ids):
                 yield BadRow(task.origin, "the tokenizer makes no tokens of the prompt")
-            else:
-                self._set_prompt_ids(task, ids)
-                yield task
+                continue
+            if isinstance(task.prompt, str) and self._bos is not None and ids[0] != self._bos:
+                ids = np.insert(ids, 0, self._bos)
+            task.prompt_ids = ids
+            if task.demonstration:
+                task.demonstration.sequences[0].prompt_ids = ids
+            yield task
 
     def _add_prompt(self, task: Task) -> str:
         """Gives the task its prompt, and returns that as text."""
@@ -109,13 +113,6 @@ class TaskReader:
             task.prompt, segments = given, split_into_segments(self.chat, conversation)
         task.demonstration = encode_demonstration(self.chat, segments)
         return ""
-
-    def _set_prompt_ids(self, task: Task, ids: np.ndarray) -> None:
-        if isinstance(task.prompt, str) and self._bos is not None and ids[0] != self._bos:
-            ids = np.insert(ids, 0, self._bos)
-        task.prompt_ids = ids
-        if task.demonstration:
-            task.demonstration.sequences[0].prompt_ids = ids
 
 
 def _require_short(prompt: Any, columns: dict[str, Any]) -> None:

@@ -35,10 +35,8 @@ def require_intact(checkpoint: Path, advice: str = "", needed: Sequence[str] = (
         expected = dict.fromkeys([*needed, *digests])
         problems = [f"{name} is missing" for name in expected if not (checkpoint / name).is_file()]
     if not problems:
-        found = digest_files([checkpoint / name for name in digests])
-        changed = [
-            name for name, digest in zip(digests, found, strict=True) if digest != digests[name]
-        ]
+        found = zip(digests, digest_files([checkpoint / name for name in digests]), strict=True)
+        changed = [name for name, digest in found if digest != digests[name]]
         problems = [f"{name} does not match its checksum" for name in changed]
     if problems:
         raise RunDirError(f"{checkpoint} is damaged{advice}:{listing(problems)}")
