@@ -1,4 +1,7 @@
-"""Errors that a user can act on. The command line prints them without a traceback."""
+"""The errors that a user can act on, and functions that word their messages.
+
+The command line prints any `OpenRLError` as a message, without a traceback.
+"""
 
 import errno
 import os
@@ -10,32 +13,41 @@ from difflib import get_close_matches
 
 
 class OpenRLError(Exception):
-    # Whether all ranks raise it at the same point, so that they can still act together.
+    """The base class of every error that a user can act on. Its message says what is wrong.
+
+    `on_every_rank` is true if all trainer ranks raise the error at the same point. The ranks can
+    then still run a collective together, such as saving a checkpoint.
+    """
+
     on_every_rank = False
 
 
 class ConfigError(OpenRLError):
-    pass
+    """A setting is missing or invalid, or conflicts with another setting."""
 
 
 class DataError(OpenRLError):
-    pass
+    """A data source or one of its rows cannot be read, or cannot be turned into tokens."""
 
 
 class ModelError(OpenRLError):
-    pass
+    """A model, its tokenizer or its chat template cannot be loaded, or is not supported."""
 
 
 class RewardError(OpenRLError):
-    pass
+    """A reward could not be loaded, or failed to score a reply."""
 
 
 class EnvError(OpenRLError):
-    """An environment or tool could not be loaded, or failed through no fault of the policy."""
+    """An environment or tool could not be loaded, or failed through no fault of the policy.
+
+    Raise it from a tool to report a fault such as an outage. The model is not shown the error, and
+    the episode gets no reward and is not trained.
+    """
 
 
 class RunDirError(OpenRLError):
-    pass
+    """A run folder or a checkpoint is missing, damaged or unusable."""
 
 
 class StorageError(OpenRLError):
@@ -47,7 +59,7 @@ class StorageError(OpenRLError):
 
 
 class ClusterError(OpenRLError):
-    """A node or a scheduler could not be reached, or refused."""
+    """A node or a job scheduler could not be reached, or refused a request."""
 
 
 class GpuError(OpenRLError):
@@ -59,17 +71,17 @@ class GpuMemoryError(GpuError):
 
 
 class RankError(OpenRLError):
-    """A trainer rank has died or hung. Its share of the weights is gone with it."""
+    """A trainer rank has died or hung, so its shard of the weights is lost."""
 
 
 class ParityError(OpenRLError):
-    """The trainer and the sampler disagree about the same weights."""
+    """The trainer's and the sampler's logprobs disagree, though their weights should be equal."""
 
     on_every_rank = True
 
 
 class RolloutError(OpenRLError):
-    """No further batch will come. The trainer's own state is intact."""
+    """The rollouts can supply no further batch. The trainer's state is intact and can be saved."""
 
 
 class ActorError(RolloutError):
@@ -81,20 +93,23 @@ class AdvantageError(RolloutError):
 
 
 class NoSignalError(RolloutError):
-    """Step after step, no group had rewards that differ, and the task is not solved."""
+    """For too many steps, no group had rewards that differ, and the task is not solved."""
 
 
 class StallError(RolloutError):
-    """The trainer waits, and nothing is being sampled or scored."""
+    """The trainer is waiting for a batch, but nothing is being sampled or scored."""
 
 
 class Stopped(RolloutError):
-    """A signal asked the run to stop while the trainer waited."""
+    """The run was asked to stop, as by a signal, while the caller was waiting."""
 
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """Names the file in a failure to write it. Libraries bury the OSError in their own errors."""
+    """Turn any failure inside the block into a StorageError that names `path` and the cause.
+
+    Libraries bury the OSError in errors of their own, so the cause is taken from the traceback.
+    """
     try:
         yield
     except OpenRLError:
@@ -106,23 +121,28 @@ def writing(path: object) -> Iterator[None]:
 
 
 def says_out_of_gpu_memory(message: str) -> bool:
-    """torch's allocator, CUDA and cuBLAS each say so in their own way, and Inductor wraps them."""
+    """Return whether an error message reports that GPU memory has run out.
+
+    The exception's type would not tell: torch's allocator, CUDA and cuBLAS each report it
+    differently, and Inductor wraps their errors.
+    """
     return bool(re.search(r"CUDA.{0,12}out of memory|CUBLAS_STATUS_ALLOC_FAILED", message))
 
 
 def listing(problems: Sequence[str], most: int = 10) -> str:
-    """The first few problems, one per line, and a count of the rest."""
+    """Return the first `most` problems, each on a new indented line, and a count of the rest."""
     rest = [f"... and {len(problems) - most:,} more"] if len(problems) > most else []
     return "".join(f"\n  {line}" for line in [*problems[:most], *rest])
 
 
 def refuse_bad_rows(problems: Sequence[str], fix: str = "") -> None:
+    """Raise a DataError that lists `problems`, if there are any, and ends with the advice `fix`."""
     if problems:
         raise DataError(f"bad rows in the data:{listing(problems)}\n{fix}".rstrip())
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A hint that names the closest choice, or all of them if none is close."""
+    """Return a hint that names the choice closest to `word`, or all choices if none is close."""
     choices = list(choices)
     close = get_close_matches(word.lower(), choices, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"

@@ -1,4 +1,9 @@
-"""Turns rendered text into tokens, so that only the template can write a control token."""
+"""Tokenises rendered text, so that only the chat template can produce a control token.
+
+A message may contain the spelling of a control token, such as `<|im_end|>`. Before rendering,
+`Escaper` inserts an escape string into each such spelling. `Codec` removes the escapes only after
+the tokenizer has matched its control tokens, so the spelling is encoded as ordinary text.
+"""
 
 import json
 import re
@@ -12,19 +17,23 @@ from tokenizers import Tokenizer
 from open_rl.errors import DataError
 
 MAX_NESTING = 64
-# Begins all that we put in a text to find later. ASCII survives `tojson` and `string`.
+# Every sentinel and escape that we insert into a text begins with this prefix. It is plain ASCII,
+# so that Jinja's `tojson` and `string` filters leave it unchanged.
 SENTINEL_PREFIX = "qz7K"
-# Put inside a control token's spelling, it hides that from the tokenizer, which then drops it.
+# Inside the spelling of a control token, this string keeps the tokenizer from matching the token.
 _ESCAPE = f"{SENTINEL_PREFIX}breakXv"
 
 
 class Escaper:
-    """Breaks every spelling of the given tokens, in text or in anything made of text."""
+    """Escapes each spelling of `tokens` in a string, or in nested lists and dicts of strings.
+
+    The sentinel prefix is always escaped too, so that a message cannot forge a sentinel.
+    """
 
     def __init__(self, tokens: Iterable[str]) -> None:
         tokens = sorted({SENTINEL_PREFIX, *tokens})
         spellings = [re.escape(token) for token in tokens if len(token) > 1]
-        # A lookahead, so that spellings which overlap are all broken.
+        # The pattern consumes only one character, so overlapping spellings are all escaped.
         self._start = re.compile(f"(?=(?:{'|'.join(spellings)})).", re.DOTALL)
 
     def __call__(self, value: Any) -> Any:
@@ -36,7 +45,11 @@ class Escaper:
 
 
 class Codec:
-    """Added tokens with ids from `vocab_size` on have no embedding, so it encodes them as text."""
+    """Encodes rendered text with a Hugging Face tokenizer, and never adds BOS or EOS tokens.
+
+    A tokenizer may have added tokens with ids of `vocab_size` or more. The model has no embedding
+    for those tokens, so their spellings are encoded as ordinary text.
+    """
 
     def __init__(self, tokenizer: Any, vocab_size: int | None = None) -> None:
         self._plain = tokenizer.backend_tokenizer
@@ -50,7 +63,10 @@ class Codec:
             self._plain = Tokenizer.from_str(json.dumps(spec))
 
     def require_embedded(self, text: str) -> str:
-        """Refuse text from a dataset that spells such a token, since its author meant the token."""
+        """Return `text`, or raise a DataError if it spells a token that has no embedding.
+
+        This check is for datasets, whose authors meant the token and not its characters.
+        """
         for number, token in self._unembedded.items():
             if token in text:
                 raise DataError(
@@ -60,30 +76,39 @@ class Codec:
         return text
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """Each text begins a sequence."""
+        """Return int32 ids of shape [tokens] for each text, encoded as the start of a sequence."""
         escaped = any(_ESCAPE in text for text in texts)
         tokenizer = self._unescaping if escaped else self._plain
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def encode_segments(self, segments: list[str], *, first: bool = True) -> list[np.ndarray]:
-        """Each piece follows other tokens, unless it is the `first` of its sequence."""
+        """Return ids of shape [tokens] for each segment, encoded as if other tokens preceded it.
+
+        With `first`, the first segment is encoded as the start of a sequence instead.
+        """
         anchor, length = self._anchor
         ids = self.encode([*segments[:first], *(anchor + segment for segment in segments[first:])])
         return [*ids[:first], *(segment[length:] for segment in ids[first:])]
 
     def spell(self, ids: list[int]) -> str:
+        """Return the text of `ids`, with every special token written out."""
         return self._plain.decode(ids, skip_special_tokens=False)
 
     @cached_property
     def _anchor(self) -> tuple[str, int]:
-        """SentencePiece starts a text with a space. A newline can take it, and never merges."""
+        """The text to put before a segment that continues a sequence, and its length in tokens.
+
+        SentencePiece tokenizers add a space to the start of a text. A leading newline takes that
+        space and merges with nothing, so its tokens can be cut off again. Other tokenizers need no
+        anchor.
+        """
         (newline,) = self.encode(["\n"])
         return ("\n", len(newline)) if len(newline) > 1 else ("", 0)
 
     @cached_property
     def _unescaping(self) -> Tokenizer:
-        """A copy that removes breaks after it has looked for control tokens."""
+        """A copy of the tokenizer that removes escapes after it has matched control tokens."""
         spec = json.loads(self._plain.to_str())
         unescape = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
         steps = [step for step in (unescape, spec["normalizer"]) if step]
@@ -94,7 +119,10 @@ class Codec:
 
 
 def require_shallow(value: Any, where: str) -> Any:
-    """Escapers, templates and pickle all recurse."""
+    """Return `value`, or raise a DataError if its lists and dicts are nested too deeply.
+
+    Escaping, templates and pickle all recurse into a value, and would exceed the recursion limit.
+    """
     level = [value]
     for _ in range(MAX_NESTING):
         nests = (v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list))
@@ -104,6 +132,7 @@ def require_shallow(value: Any, where: str) -> Any:
 
 
 def require_unicode(text: str) -> str:
+    """Return `text`, or raise a DataError if UTF-8 cannot encode it, as with a lone surrogate."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

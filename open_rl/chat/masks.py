@@ -1,4 +1,4 @@
-"""Tokenises a written conversation, with each assistant turn as a target exactly once."""
+"""Tokenises a conversation for supervised training, so that each assistant turn is trained once."""
 
 import numpy as np
 
@@ -6,12 +6,17 @@ from open_rl.chat.template import Chat
 from open_rl.errors import DataError
 from open_rl.types import Conversation, Episode
 
-# Pieces of text that alternate between context and target, context first.
+# The text of one sequence, as segments that alternate between context and an assistant turn to
+# train on. The first segment is context.
 Segments = list[str]
 
 
 def split_into_segments(chat: Chat, conversation: Conversation) -> list[Segments]:
-    """A new sequence begins wherever a turn's context does not extend the last one."""
+    """Return the segments of each sequence that is needed to train on the conversation.
+
+    Every turn follows the context that it would have at inference. A new sequence begins wherever
+    that context does not extend the text so far, as when the template drops earlier reasoning.
+    """
     sequences: list[Segments] = []
     written = ""
     for index, message in enumerate(conversation.messages):
@@ -32,7 +37,11 @@ def split_into_segments(chat: Chat, conversation: Conversation) -> list[Segments
 
 
 def encode_demonstration(chat: Chat, sequences: list[Segments]) -> Episode:
-    """Context and turn are tokenised apart, as a sampler would have them."""
+    """Return an episode with these sequences, in which only the assistant turns are trained.
+
+    Each segment is tokenised separately. At inference too, no token spans the boundary between a
+    context and the turn that follows it.
+    """
     episodes = []
     for sequence in sequences:
         texts = list(map(chat.codec.require_embedded, sequence))

@@ -1,4 +1,9 @@
-"""Marks in the text of messages, which show where a template has put each one."""
+"""Finds where a chat template puts each message, by planting sentinels in the messages.
+
+A sentinel is a unique string that is appended to a message's content or reasoning before rendering.
+Its position in the rendered text shows where that part ends, and its absence shows that the
+template dropped the part. Sentinels are removed before any text is tokenised.
+"""
 
 import re
 
@@ -13,16 +18,17 @@ _TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 
 
 def sentinel(index: int, kind: str = "c") -> str:
-    """The kind is c for the end of the content, and r for the end of the reasoning."""
+    """Return the sentinel that ends message `index`'s content (kind "c") or reasoning ("r")."""
     return f"{SENTINEL_PREFIX}mark{index}{kind}Xv"
 
 
 def prepare_message(
     message: Message, fmt: TemplateFormat, index: int | None, hide_close: bool = False
 ) -> Message:
-    """With its reasoning where the template looks for it and, given an index, with its marks.
+    """Return a copy of `message` that has its reasoning where the template looks for it.
 
-    `hide` keeps the template from finding the end of the reasoning.
+    If `index` is not None, the copy also has the sentinels of that index. `hide_close` puts a
+    sentinel inside `</think>`, so that a template which strips reasoning cannot find the tag.
     """
     end, reasoning_end = ("", "") if index is None else (sentinel(index), sentinel(index, "r"))
     content = message["content"]
@@ -40,22 +46,31 @@ def prepare_message(
         head, rest = f"{OPEN}\n{reasoning}\n", "\n\n" + content.lstrip("\n")
     elif not closed:
         return message | {"content": _end_with(content, end)}
-    elif fmt.opens_reasoning and OPEN not in head:  # As such a model's replies are saved.
+    # The prompt opens the block for this model, so its saved replies lack the opening tag.
+    elif fmt.opens_reasoning and OPEN not in head:
         head = fmt.opens_reasoning + head.lstrip()
     close = CLOSE.replace("/", "/" + reasoning_end) if hide_close else CLOSE
     return message | {"content": _end_with(head, reasoning_end) + close + _end_with(rest, end)}
 
 
 def _end_with(text: str, ending: str) -> str:
-    """White space stays last, where a template may trim it."""
+    """Append `ending` before any trailing white space, so that a template can still trim that.
+
+    A blank text is returned unchanged.
+    """
     body = text.rstrip()
     return body + ending + text[len(body) :] if body else text
 
 
 def split_last_turn(prompt: str, complete: str, index: int) -> tuple[str, str, str]:
-    """What `prompt` and `whole` share after the last message, and the rest of each.
+    """Find the text of assistant message `index` by comparing two renderings with sentinels.
 
-    They may differ before that, as where a template moves the system prompt.
+    `prompt` renders the earlier messages and the generation prompt. `complete` renders the earlier
+    messages and message `index`. Only the text after their last shared sentinel is compared, since
+    they may differ before it, as when a template moves the system prompt.
+
+    Return the header that both renderings have there, the rest of `prompt`, and the rest of
+    `complete`, which is the turn.
     """
     shared = [found[0] for found in SENTINEL.finditer(prompt) if found[0] in complete]
     if sentinel(index - 1) not in shared:
@@ -63,7 +78,7 @@ def split_last_turn(prompt: str, complete: str, index: int) -> tuple[str, str, s
     header, rest = (text.rpartition(shared[-1])[2] for text in (prompt, complete))
     length = len(header)
     if not rest.startswith(header):
-        # By whole tags: <think> and <tool_call> share a character, and nothing else.
+        # Compare tag by tag, or the "<t" of <think> and <tool_call> would count as shared.
         pairs = zip(_TAG.finditer(header), _TAG.finditer(rest), strict=False)
         length = next((ours.start() for ours, theirs in pairs if ours[0] != theirs[0]), len(rest))
     turn = rest[length:]

@@ -1,4 +1,4 @@
-"""Finds out, by trying, in which form a template wants its messages."""
+"""Finds the form in which a chat template expects its messages, by rendering probe messages."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +11,14 @@ from open_rl.chat.reasoning import unclosed_reasoning
 from open_rl.errors import DataError
 from open_rl.types import Message
 
+# Renders messages and tool schemas. The last argument says whether to add the generation prompt.
 Render = Callable[[list[Message], list[dict[str, Any]] | None, bool], str]
 
+# Templates and datasets keep an assistant's reasoning under one of these keys.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
-# Texts that no template writes by itself.
+# No template writes these probe texts by itself, so finding one in the output shows that the
+# template has rendered it.
 QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
 FUNCTION = {"name": "probe_function", "arguments": {"probe_key": "ProbeValue"}}
@@ -36,19 +39,29 @@ TOOLS = [
 
 @dataclass(frozen=True)
 class TemplateFormat:
+    """What a chat template can render, and the form in which it expects each part."""
+
+    # The content must be a list of parts, as in [{"type": "text", "text": ...}].
     content_as_parts: bool = False
-    # None where reasoning goes in the content.
+    # The message field that holds reasoning. None means that reasoning goes in the content.
     reasoning_field: str | None = None
-    # The `<think>` with which its prompt ends, if any.
+    # The `<think>` with which the generation prompt ends, or "".
     opens_reasoning: str = ""
+    # The template renders an assistant's `tool_calls`, and the results that follow them.
     writes_calls: bool = False
+    # The arguments of a call must be JSON text, and not a dict.
     arguments_as_text: bool = False
+    # The content to give a message that has calls but no text.
     content_beside_calls: str | None = ""
+    # Each call needs an id, and each result needs the id and the name of its call.
     needs_call_ids: bool = False
+    # The template prints the schemas of the tools in the prompt.
     shows_tools: bool = False
 
     @classmethod
     def probe(cls, render: Render) -> Self:
+        """Return the format in which the probe messages show up in the output of `render`."""
+
         def shown(fmt: Self, messages: list[Message], tools: Any = None) -> str:
             with suppress(DataError):
                 return render(fmt.translate(messages), tools, messages[-1] in prompts)
@@ -59,7 +72,7 @@ class TemplateFormat:
             fmt = cls(content_as_parts=True)
         for candidate in fmt._call_formats():
             call = shown(candidate, [QUESTION, CALL], TOOLS)
-            # A template that wants text prints a dict in Python's quotes, if at all.
+            # Given a dict, a template that expects JSON text prints Python's repr, or fails.
             written = "ProbeValue" in call and "{'probe_key': 'ProbeValue'}" not in call
             if written and "ProbeResult" in shown(candidate, [QUESTION, CALL, RESULT], TOOLS):
                 fmt = candidate
@@ -75,6 +88,7 @@ class TemplateFormat:
         )
 
     def _call_formats(self) -> Iterator[Self]:
+        """Yield this format with each way of passing tool calls, the most common way first."""
         for ids, as_text, content in product((False, True), (False, True), ("", None)):
             yield replace(
                 self,
@@ -85,6 +99,7 @@ class TemplateFormat:
             )
 
     def translate(self, messages: Sequence[Message]) -> list[Message]:
+        """Return copies of standard messages in the form that the template expects."""
         translated: list[Message] = []
         unanswered: list[dict[str, Any]] = []
         for index, message in enumerate(messages):

@@ -1,4 +1,4 @@
-"""Reads the tool calls in a reply, in whichever syntax the model's template writes them."""
+"""Parses the tool calls in a reply, in whichever syntax the model's chat template writes them."""
 
 import ast
 import json
@@ -21,7 +21,8 @@ _JSON = json.JSONDecoder(strict=False)  # Models put raw newlines in code.
 _JSON_NAMES = {"true": "True", "false": "False", "null": "None"}
 _BLANK = r"(?:\s|#[^\n]*)*+"
 _BETWEEN_CALLS = r"(?:[\s;]|#[^\n<]*|<\|python_tag\|>)*+"
-# A whole string, a comment, a word, or any other character. An unclosed string takes the rest.
+# This pattern matches one string, comment or word, or any other character. An unclosed string runs
+# to the end of the text.
 _LITERAL_TOKEN = re.compile(
     r"""(?P<triple>"{3}|'{3})(?:\\.|(?!(?P=triple)).)*+(?P=triple)?"""
     r"""|(?P<quoted>["'])(?:\\.|(?!(?P=quoted)).)*+(?P=quoted)?"""
@@ -32,26 +33,29 @@ _LITERAL_TOKEN = re.compile(
 
 @dataclass(frozen=True)
 class Call:
+    """One tool call from a reply, or a record that a call was malformed."""
+
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
-    # Why it could not be read. The model is told.
+    # If the call could not be parsed, this is the reason, which is shown to the model.
     problem: str | None = None
 
 
-# From a reply to its text without the calls, and the calls.
+# A parser takes a reply, and returns the reply's text without the calls, and the calls.
 Parser = Callable[[str], tuple[str, list[Call]]]
 
 
 @dataclass(frozen=True)
 class _Syntax:
-    """A block of calls lies between two patterns. The end of the reply also closes a block.
+    """A parser for calls that lie in a block between an opening and a closing regex.
 
-    The closing pattern is looked for only between calls, since an argument may spell it.
+    The end of the reply also closes a block. The closing pattern is looked for only between calls,
+    since an argument may contain it.
     """
 
     opening: str
     closing: str
-    # Reads one call at a position in the reply, and returns it with the position after it.
+    # This function reads the call at a position, and returns the call and the position after it.
     read: Callable[[str, int], tuple[Call, int]]
 
     def __call__(self, reply: str) -> tuple[str, list[Call]]:
@@ -109,7 +113,7 @@ def _read_json(text: str, position: int) -> tuple[Call, int]:
 
 
 def _read_fenced(text: str, position: int) -> tuple[Call, int]:
-    """Read R1's form, which has a name and then the arguments in a Markdown code block."""
+    """Read DeepSeek-R1's form: a name, and then the arguments in a Markdown code block."""
     problem = "it needs a name, and arguments in a json block"
     start = r"(?:<.tool▁call▁begin.>)?\w*<.tool▁sep.>([^\s`]+)\s*```json\s*"
     head = _expect(start, text, position, problem)
@@ -119,7 +123,7 @@ def _read_fenced(text: str, position: int) -> tuple[Call, int]:
 
 
 def _read_python(text: str, position: int) -> tuple[Call, int]:
-    """Read `name(key=value, ...)`. Names and keys come from schemas, and need not be Python's."""
+    """Read `name(key=value, ...)`. The name and the keys need not be Python identifiers."""
     problem, arguments = "write each call as name(key=value)", {}
     head = _expect(r"([^\s()<>=,\[\"']+)\s*\(", text, position, problem)
     position = _skip(_BLANK, text, head.end())
@@ -169,7 +173,7 @@ _SYNTAXES = (
 
 @dataclass(frozen=True)
 class _ResponseTemplateParser:
-    """The parser of transformers, for a tokenizer that has a `response_template`."""
+    """The parser of transformers itself, for a tokenizer that has a `response_template`."""
 
     tokenizer: Any
     tools: list[dict[str, Any]] | None
@@ -185,9 +189,13 @@ class _ResponseTemplateParser:
 
 
 def find_parser(chat: Chat, conversation: Conversation) -> Parser:
-    """The parser that reads back a call as the template has written it."""
+    """Return the parser for this template's tool calls, or raise a ModelError if none fits.
+
+    The template renders a probe call, and the first parser that recovers that call is chosen.
+    """
     if not chat.template_format(conversation).writes_calls:
-        return _SYNTAXES[0]  # SmolLM3's template asks for these, and leaves them in the content.
+        # SmolLM3's template asks for <tool_call> blocks, but expects them in the content.
+        return _SYNTAXES[0]
     _, turn = chat.last_turn(conversation.with_messages([QUESTION, CALL]))
     (ids,) = chat.codec.encode([turn])
     written = after_reasoning(chat.decode(ids))

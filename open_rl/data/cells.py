@@ -1,4 +1,4 @@
-"""Values as tables hold them: gaps, and lists or objects that are spelled out as text."""
+"""Interprets the cells of a table: missing values, and lists or objects that are stored as text."""
 
 import ast
 import json
@@ -12,7 +12,8 @@ from open_rl.chat.codec import MAX_NESTING, require_shallow
 from open_rl.errors import DataError
 
 MAX_ROW_CHARACTERS = 64 * 1024 * 1024
-# Python's parser takes several hundred bytes of memory for each value, bracket and comma.
+# This limit bounds memory: Python's parser takes several hundred bytes for each value, bracket and
+# comma.
 MAX_LITERAL_TOKENS = 1_000_000
 
 _STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
@@ -27,42 +28,54 @@ _LITERAL_TOKEN = re.compile(
     rf"|(?P<value>[bu]?(?:{_STRING})|{_NUMBER}|\w++)"
     r"|\S"
 )
-# An escaped quote is passed over, or each would begin a search to the end of the text.
+# This pattern finds brackets outside strings. It skips escaped quotes, since each would otherwise
+# start a search to the end of the text.
 _BRACKET = re.compile(rf"\\.|{_STRING}|([\[{{])|([\]}}])")
 
 
 class ListCell(str):
-    """A CSV cell that spells a list. It stays text for the user's functions."""
+    """A CSV cell that spells a list. It is still a string, which is what users' functions get."""
 
 
 def text_cell(cell: str) -> str:
-    """Trim a CSV cell, and mark it if it lists quoted texts, or numbers as NumPy prints them.
+    """Trim a CSV cell, and return it as a ListCell if it spells a list.
 
-    Numbers with commas between them are left alone, since `[3, 4]` may be an interval.
+    A list has quoted strings, or numbers separated by spaces as NumPy prints them. Numbers with
+    commas between them stay plain text, since `[3, 4]` may be an interval.
     """
     cell = cell.strip()
     return ListCell(cell) if _LIST_CELL.match(cell) else cell
 
 
 def is_shortened_list(value: Any) -> bool:
-    """NumPy prints dots in place of the middle of an array that has over 1,000 items."""
+    """Return whether a cell is an array that NumPy abbreviated with "...".
+
+    NumPy prints dots in place of the middle of an array that has over 1,000 items.
+    """
     return isinstance(value, ListCell) and "..." in value.split() and decoded(value) is value
 
 
 def is_blank(value: Any) -> bool:
+    """Return whether a value is missing: None, NaN, an empty list or only white space."""
     if isinstance(value, str):
         return not value.strip()
-    return value is None or value == [] or value != value  # Tables store a gap as NaN.
+    return value is None or value == [] or value != value  # Only NaN differs from itself.
 
 
 def column(row: Mapping[str, Any], *names: str) -> Any:
-    """Return the value of the first of these columns that has one, in any letter case."""
+    """Return the first value in the columns `names` that is not blank, or else None.
+
+    `names` must be in lower case, and match the row's keys in any letter case.
+    """
     values = (value for name in names for key, value in row.items() if key.strip().lower() == name)
     return next((value for value in values if not is_blank(value)), None)
 
 
 def decoded(value: Any) -> Any:
-    """Return the list or object that a text spells in JSON, Python or NumPy; else the value."""
+    """Return the list or dict that a string spells in JSON, Python or NumPy syntax.
+
+    Any other value is returned unchanged.
+    """
     if _may_spell_a_structure(value):
         for decode in (json.loads, lambda text: ast.literal_eval(" ".join(_python_tokens(text)))):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -71,7 +84,7 @@ def decoded(value: Any) -> Any:
 
 
 def require_shallow_cell(value: Any, name: str) -> None:
-    """Refuse a value that is nested too deeply, also where it is spelled out as text."""
+    """Raise a DataError if a value, or the structure that it spells, is nested too deeply."""
     if not isinstance(value, str):
         require_shallow(value, name)
     elif _may_spell_a_structure(value) and value.count("[") + value.count("{") > MAX_NESTING:

@@ -1,4 +1,4 @@
-"""Applies a source's `columns`, which say under which names its rows hold what we read."""
+"""Applies a source's `columns` setting, which maps a dataset's column names to ours."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,15 +7,17 @@ from open_rl.data.cells import decoded, is_blank
 from open_rl.data.rows import ANSWER_COLUMNS, DEMONSTRATION_COLUMNS, PROMPT_COLUMNS
 from open_rl.errors import DataError
 
-# Of each of these groups, only the first column that has a value is read.
+# Within each of these groups, only the first column that has a value is read.
 _ALTERNATIVES = (PROMPT_COLUMNS, DEMONSTRATION_COLUMNS, ANSWER_COLUMNS, ("choices", "options"))
 
 
 def rename_columns(row: Any, renames: Mapping[str, str | None]) -> Any:
-    """Return the row with each new name set from its old one, or a DataError if that is missing.
+    """Return the row with each new name in `renames` set to the value of its old column.
 
-    The old column stays, for the user's own functions. A column is removed if its entry is None,
-    or if it would be read in place of one that the user has chosen.
+    The old column stays, for the user's own functions. A column is removed if its entry is None, or
+    if it would be read in place of a column that the user has chosen. If the row lacks an old
+    column, a DataError is returned, not raised, so that the row is reported with the other bad
+    rows.
     """
     if not isinstance(row, dict):
         return row

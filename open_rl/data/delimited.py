@@ -15,16 +15,19 @@ _HEADER_SEARCH_LINES = 20
 _HEADER_COLUMNS = (*PROMPT_COLUMNS, "completion", "seed")
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,\d+")
 _THOUSANDS = re.compile(r"\d,\d{3}(?!\d)")
-# What all the cells of one column look like in a real table: numbers, or a few plain words.
+# Lines look like the rows of a real table if all cells of one column match one of these patterns: a
+# number, or a few plain words.
 _COLUMN_SHAPES = (re.compile(r"-?\d[\d./]*"), re.compile(r"[^\W\d]\w*(?: \w+){0,2}"))
 
 
 @dataclass(frozen=True)
 class _Header:
+    """The header row of a file: its line number, its delimiter and the names of the columns."""
+
     line: int
     delimiter: str
     names: list[str]
-    # Whether a space follows each delimiter.
+    # The header has a space after its delimiters.
     padded: bool
 
     def split(self, line: str) -> list[str]:
@@ -35,13 +38,16 @@ class _Header:
 def read_delimited(
     file: TextIO, name: str, renames: Mapping[str, str | None]
 ) -> Iterator[tuple[str, Any]]:
-    """Yield each row with its origin. `renames` are the source's `columns`."""
+    """Yield the origin and the row of each record, with a DataError in place of a bad row.
+
+    `name` names the file in messages, and `renames` is the source's `columns` setting.
+    """
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     roles = {old.lower(): new.lower() for new, old in renames.items() if old}
     header = _find_header(file, name, [*_HEADER_COLUMNS, *roles])
     names = header.names
     read_as = [roles.get(column.lower(), column.lower()) for column in names]
-    # Code begins with its indent, and a continuation with a space.
+    # A completion is never trimmed, since code starts with its indent and prose with a space.
     verbatim = [i for i, role in enumerate(read_as) if role == "completion"]
     answers = [i for i, role in enumerate(read_as) if role in ANSWER_COLUMNS]
     for number, cells in _records(file, name, header, skip_spaces=header.padded or not verbatim):
@@ -65,12 +71,12 @@ def _records(
 ) -> Iterator[tuple[int, list[str] | DataError]]:
     """Yield the first line number and the cells of each record.
 
-    A stray quote at the start of a cell makes the parser run on to the next quote, through any rows
-    between. Those rows are then read one by one. Many TSV files have no quoting at all, so there
-    the stray quote is text. In a CSV file, its row is a bad one.
+    A stray quote at the start of a cell makes the parser run on to the next quote, swallowing any
+    rows in between. Such rows are then split one line at a time. Many TSV files use no quoting, so
+    in a TSV file the stray quote is text. In a CSV file, the row with the stray quote is a bad row.
     """
     taken: list[str] = []  # The lines that the parser has used for the current record.
-    again: list[str] = []  # A line that it must read once more, as the start of a record.
+    again: list[str] = []  # A line for the parser to read again, as the start of a record.
 
     def next_line() -> str:
         taken.append(again.pop() if again else file.readline())
@@ -113,17 +119,18 @@ def _fit_the_header(lines: list[str], header: _Header) -> bool:
 
 
 def _are_swallowed_rows(lines: list[str], header: _Header, is_complete: bool) -> bool:
-    """Tell rows that two stray quotes have joined from a cell that really has several lines.
+    """Return whether `lines` are separate rows that stray quotes have joined into one record.
 
-    With `is_whole`, the lines make one row that has a cell for each column.
+    Otherwise they hold a quoted cell that really has several lines. `is_complete` says that the
+    parser found one cell for each column in them.
     """
     if not _fit_the_header(lines, header):
         return False
     rows = [header.split(line) for line in lines if line.strip()]
     if header.delimiter == "\t":
-        # The quotes of a table inside a cell leave its first or last line too wide or too narrow.
+        # If a quoted cell holds a table, its first or last line is too wide or too narrow.
         return len(rows[0]) == len(rows[-1]) == len(header.names) or not is_complete
-    # Prose has commas too, but with a space or thousands after them, and they form no columns.
+    # Prose has commas too, but a space or three digits follow them, and they form no columns.
     text = "".join(lines)
     if _THOUSANDS.search(text) or (f"{header.delimiter} " in text and not header.padded):
         return False
@@ -136,13 +143,17 @@ def _are_swallowed_rows(lines: list[str], header: _Header, is_complete: bool) ->
 
 
 def _answer_with_comma(cells: list[str], answers: list[int]) -> str | None:
-    """Spreadsheets separate by semicolons where the comma is the decimal mark."""
+    """Return the first answer that is a number with a comma in it, if there is one.
+
+    Spreadsheets separate cells by semicolons in locales where the comma is the decimal mark, so in
+    such a file the number is ambiguous.
+    """
     given = (cells[place] for place in answers if place < len(cells))
     return next(filter(_DECIMAL_COMMA.fullmatch, given), None)
 
 
 def _find_header(file: TextIO, name: str, known: list[str]) -> _Header:
-    """Return the first line that names a known column."""
+    """Read up to the first line that names a `known` column, and return it as the header."""
     for number, line in enumerate(islice(iter(file.readline, ""), _HEADER_SEARCH_LINES), 1):
         for delimiter in ",;\t|":
             try:

@@ -1,4 +1,4 @@
-"""Reads the rows of one data file, each with a name for error messages."""
+"""Reads the rows of one JSON, CSV or Parquet file, each with its origin for error messages."""
 
 import gzip
 import io
@@ -15,8 +15,8 @@ from open_rl.data.delimited import read_delimited
 from open_rl.data.rows import PROMPT_COLUMNS
 from open_rl.errors import DataError
 
-# Each row comes with its origin. A DataError stands in for a row that cannot be read, so that one
-# pass reports every bad row.
+# Each item is an origin, such as "a.jsonl, line 3", and a row. A DataError takes the place of a row
+# that cannot be read, so that one pass reports every bad row.
 Rows = Iterator[tuple[str, Any]]
 
 _JSON, _DELIMITED, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), ".parquet"
@@ -32,7 +32,10 @@ def is_data_file(name: str) -> bool:
 
 
 def read_file(path: Path, name: str, source: DataSource) -> Rows:
-    """Read a file of the source. Messages call it `name`, since `path` may lie in a cache."""
+    """Yield the rows of one file of `source`.
+
+    Messages call the file `name`, since `path` may lie in a download cache.
+    """
     try:
         if _suffix(name) == _PARQUET:
             yield from _read_parquet(path, name, source)
@@ -52,7 +55,11 @@ def read_file(path: Path, name: str, source: DataSource) -> Rows:
 
 
 def from_arrow(row: dict[str, Any], source: DataSource) -> dict[str, Any] | DataError:
-    """Arrow gives each object the fields of all others, as nulls, which a template would print."""
+    """Return an Arrow row without the null fields in its messages, tools and template options.
+
+    Arrow gives each object in a column the fields of all the others, as nulls, and a chat template
+    would print them. A row that is nested too deeply is returned as a DataError.
+    """
     renamed = [old for new, old in source.columns.items() if new.lower() in _STRUCTURED_COLUMNS]
     try:
         return {
@@ -82,6 +89,7 @@ def _open_text(path: Path) -> TextIO:
 
 
 def _parse_json(text: str) -> Any:
+    """Return the value of a JSON text, or a DataError that says why it is invalid."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -94,7 +102,7 @@ def _parse_json(text: str) -> Any:
 
 
 def _read_json(file: TextIO, name: str) -> Rows:
-    """Read one object per line, or a whole file that is an array or an indented object."""
+    """Read one object per line, or a single document that is an array or an indented object."""
     first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
         if first and (line.lstrip().startswith("[") or line.strip() == "{"):

@@ -1,4 +1,4 @@
-"""Finds a data source on the Hugging Face Hub, fixes its commit, and downloads its files."""
+"""Finds a data source on the Hugging Face Hub, pins its commit, and downloads its files."""
 
 import glob
 import re
@@ -47,14 +47,15 @@ def hub_location(source: DataSource) -> HubLocation | None:
 
 
 def is_commit(revision: str | None) -> bool:
+    """Return whether a revision is a full commit hash, rather than a branch or a tag."""
     return bool(revision and _COMMIT.fullmatch(revision))
 
 
 def pin_revision(source: DataSource) -> DataSource:
-    """Return the source with `revision` set to the commit that it names now.
+    """Return the source with `revision` set to the commit that the source names now.
 
-    When the Hub cannot be reached, that is the commit which the cache last saw. The source comes
-    back unchanged if it is local, or if neither the Hub nor the cache can say.
+    When the Hub cannot be reached, the commit that the cache last saw is used. The source is
+    returned unchanged if it is local, or if neither the Hub nor the cache knows the commit.
     """
     if (location := hub_location(source)) is None:
         return source
@@ -69,6 +70,7 @@ def pin_revision(source: DataSource) -> DataSource:
 
 
 def download_file(location: HubLocation, name: str) -> Path:
+    """Download the repository's file `name` unless it is cached, and return its local path."""
     path = huggingface_hub.hf_hub_download(
         location.repository, name, repo_type="dataset", revision=location.revision
     )
@@ -79,7 +81,8 @@ def download_matches(location: HubLocation) -> dict[str, Path]:
     """Download the files that the location's path or glob names, and return each by its name."""
     if not glob.has_magic(location.path):
         return {location.path: download_file(location, location.path)}
-    # In the library's patterns `*` also crosses folders, so they match all that the glob does.
+    # In huggingface_hub's patterns `*` also crosses folders, so this downloads a superset of the
+    # glob's matches. The glob itself is applied afterwards.
     root = huggingface_hub.snapshot_download(
         location.repository,
         repo_type="dataset",
@@ -92,7 +95,7 @@ def download_matches(location: HubLocation) -> dict[str, Path]:
 
 @contextmanager
 def hub_errors(source: DataSource) -> Iterator[None]:
-    """Name the source in any failure of `huggingface_hub` or `datasets` to load it."""
+    """Turn any failure of `huggingface_hub` or `datasets` into a DataError that names `source`."""
     try:
         yield
     except DataError:

@@ -1,4 +1,4 @@
-"""Reads conversations and tool schemas in the forms that datasets have, into one form."""
+"""Converts conversations and tool schemas from the many forms of datasets into one form."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from open_rl.data.cells import decoded, is_blank
 from open_rl.errors import DataError
 from open_rl.types import Conversation, Message
 
-# Each assistant turn is rendered with all before it, so time grows with the square of this.
+# Each assistant turn is rendered with all the messages before it, so the time to tokenise a
+# conversation grows with the square of its length.
 MAX_MESSAGES = 1000
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "environment")
@@ -24,17 +25,21 @@ _OTHER_ROLE_NAMES = {
     "observation": "tool",
     "ipython": "tool",
 }
-# Ours, then OpenAI's and slime's.
+# These fields switch training on a message on or off: ours, OpenAI's and slime's.
 _TRAIN_SWITCHES = ("train", "weight", "step_loss_mask")
 _IN_PLACE_OF_CONTENT = {"tool_calls", "function_call", "function_calls", *REASONING_FIELDS}
-# OpenAI's, Llama's, LangChain's and Anthropic's.
+# OpenAI, Llama, LangChain and Anthropic keep a call's arguments under these keys, in this order.
 _ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 _TRANSCRIPT_ROLE = re.compile(r"^(system|user|assistant): ", re.MULTILINE)
 _NEXT_ROLE = {"system": "user", "user": "assistant", "assistant": "user"}
 
 
 def parse_messages(value: Any, column: str) -> list[Message]:
-    """With a known role and text as content, and otherwise as given."""
+    """Return the messages in `value`, each with a standard role and a string as its content.
+
+    `value` is a list, or text that spells a list. The messages keep their other fields, and
+    `column` names the value in errors.
+    """
     if isinstance(value := decoded(value), str):
         raise DataError(f"{column} is text that does not parse as a list of messages")
     if not isinstance(value, list):
@@ -45,10 +50,11 @@ def parse_messages(value: Any, column: str) -> list[Message]:
 
 
 def parse_transcript(text: str) -> list[Message] | None:
-    """Return the messages of a conversation that open-instruct has flattened, or None.
+    """Return the messages of a conversation that open-instruct has flattened to text, or None.
 
-    Its Dolci datasets join the messages by newlines, each as "role: content". A role that is out of
-    turn is part of a message. A text that ends in "assistant:" is written to be continued as it is.
+    Its Dolci datasets write each message as "role: content", and join the messages with newlines. A
+    role that appears out of turn is part of a message's content. A text that ends in "assistant:"
+    was written to be continued as it is, so it gives None.
     """
     text = text.lstrip()
     if not text.startswith(("system: ", "user: ")) or text.rstrip().endswith("\nassistant:"):
@@ -68,7 +74,10 @@ def parse_transcript(text: str) -> list[Message] | None:
 def conversation_of(
     messages: list[Message], columns: Mapping[str, Any], tools: list[dict[str, Any]]
 ) -> Conversation:
-    """With the row's own `tools`, if it has any, in place of the given ones."""
+    """Return the conversation of `messages`, with the row's template options and tools.
+
+    `tools` is the default, which the row's own `tools` column replaces, even with an empty list.
+    """
     own, options = columns.get("tools"), columns.get("chat_template_kwargs")
     if own == [] or not is_blank(own):
         tools = _parse_tools(own)
@@ -78,7 +87,11 @@ def conversation_of(
 
 
 def with_standard_fields(messages: list[Message]) -> list[Message]:
-    """Reasoning in `reasoning_content`, calls in OpenAI's form, and one switch, `train`."""
+    """Return the messages with their optional fields under standard names.
+
+    Reasoning goes in `reasoning_content`, and calls go in `tool_calls` in OpenAI's form. An
+    assistant message that must not be trained gets `train: False`.
+    """
     return [
         message if len(message) == 2 else _standardise(dict(message), f"message {number}")
         for number, message in enumerate(messages, 1)
@@ -86,6 +99,7 @@ def with_standard_fields(messages: list[Message]) -> list[Message]:
 
 
 def tool_name(schema: dict[str, Any]) -> str:
+    """Return the name in a tool's schema, or the schema's type if it has no name."""
     return str((schema.get("function") or schema).get("name") or schema.get("type"))
 
 
@@ -101,7 +115,7 @@ def _parse_message(given: Any, where: str) -> Message:
         raise DataError(f"{where} needs a `role` and text as its `content`")
     # A table gives every message the fields of every other, as nulls.
     message = {key: value for key, value in given.items() if value is not None}
-    if "role" not in message and "from" in message:  # ShareGPT
+    if "role" not in message and "from" in message:  # This is ShareGPT's form.
         message |= {"role": message.pop("from"), "content": message.pop("value", None)}
     name = str(message.get("role")).strip().lower()
     message["role"] = _OTHER_ROLE_NAMES.get(name, name)
@@ -115,6 +129,7 @@ def _parse_message(given: Any, where: str) -> Message:
 
 
 def _parse_content(message: Message, where: str) -> str:
+    """Return a message's content as a string. A tool's structured result becomes JSON."""
     content = message.get("content")
     if isinstance(content, str) or (content is None and message.keys() & _IN_PLACE_OF_CONTENT):
         return content or ""

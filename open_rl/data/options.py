@@ -1,4 +1,4 @@
-"""Reads the options of a multiple-choice row, in the layouts that datasets have, and shows them."""
+"""Reads the options of a multiple-choice row in any common layout, and adds them to the prompt."""
 
 import re
 import string
@@ -11,17 +11,18 @@ from open_rl.data.cells import column, decoded, is_blank
 from open_rl.errors import DataError
 
 _OPTION_COLUMN = re.compile(r"(?i:(?:option|choice)[_ ]?([a-z]))|([A-Z])")
-# The last line of a prompt such as "Question: ...\nAnswer:", which the options must come before.
+# This matches the last line of a prompt such as "Question: ...\nAnswer:". The options must come
+# before that line.
 _ANSWER_CUE = re.compile(r"\n(?:A|[\w ]{0,20}[Aa]nswer(?: is)?): ?\Z")
 
 
 def options_of(row: Mapping[str, Any]) -> dict[str, str]:
-    """Return the text of each option by its letter, or nothing if the row has no options."""
+    """Return the text of each option by its letter, or an empty dict if the row has none."""
     if (value := _given_options(row)) is None:
         return {}
     labels = string.ascii_uppercase
     if isinstance(value, dict):
-        if isinstance(value.get("text"), list):  # As in ARC.
+        if isinstance(value.get("text"), list):  # The ARC dataset has this layout.
             keys = numeral_labels(row).values() or value.get("label") or labels
             if not isinstance(keys, Iterable):
                 raise DataError("the options' `label` must be a list")
@@ -40,7 +41,7 @@ def options_of(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def numeral_labels(row: Mapping[str, Any]) -> dict[str, str]:
-    """Return the letter for each label, in those rows of ARC that are labelled "1", "2", "3"."""
+    """Return the letter for each label if the labels are "1", "2", "3", as in some ARC rows."""
     value = _given_options(row)
     labels = value.get("label") if isinstance(value, dict) else None
     if isinstance(labels, list) and labels == list("123456789")[: len(labels)]:
@@ -49,16 +50,17 @@ def numeral_labels(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def may_have_options(row: Mapping[str, Any]) -> bool:
-    """Tell by the names of the columns alone, which is quick enough to do for every row."""
+    """Return whether the column names suggest options. This is quick enough for every row."""
     return any(_option_columns(tuple(row)))
 
 
 def options_to_show(row: Mapping[str, Any], prompt: str) -> str:
-    """Return a lettered line for each of the row's options, unless the prompt shows them."""
+    """Return a lettered line for each of the row's options, or "" if `prompt` needs none."""
     try:
         options = {letter: text.strip() for letter, text in options_of(row).items()}
     except DataError:
-        return ""  # The column may serve something else. If not, the `choice` verifier says why.
+        # The column may have another use. If not, the `choice` verifier reports the error.
+        return ""
     # Some datasets list only the letters, and have the options in the question.
     if all(text.strip("()") in ("", letter) for letter, text in options.items()):
         return ""
@@ -70,7 +72,11 @@ def options_to_show(row: Mapping[str, Any], prompt: str) -> str:
 
 
 def insert_options(text: str, lines: str, *, is_continued: bool) -> str:
-    """Put the lines after the question. A text that the model continues needs a new line too."""
+    """Return `text` with the option `lines` after the question, and before any "Answer:" cue.
+
+    `is_continued` says that the model continues the text directly, so that a newline must follow
+    the last option.
+    """
     if cue := _ANSWER_CUE.search(text):
         return f"{text[: cue.start()].rstrip()}\n\n{lines}\n{cue[0]}"
     return f"{text.rstrip()}\n\n{lines}" + ("\n" if is_continued else "")
@@ -84,7 +90,7 @@ def _is_shown(option: str, labels: str, prompt: str) -> bool:
 
 
 def _given_options(row: Mapping[str, Any]) -> Any:
-    """Return the options as a list, as a mapping from labels, or in ARC's form; else None."""
+    """Return the options as a list, a mapping from labels or ARC's layout, or else None."""
     has_list, lettered = _option_columns(tuple(row))
     value = decoded(column(row, "choices", "options")) if has_list else None
     # Columns A, B and C may be the terms of a sum, so they count only if the answer is a letter.
@@ -108,9 +114,9 @@ def _answer_is_letter(row: Mapping[str, Any]) -> bool:
 
 @lru_cache(maxsize=256)
 def _option_columns(names: tuple[str, ...]) -> tuple[bool, tuple[str, ...]]:
-    """Return whether a column lists the options, and any columns that hold one option each.
+    """Return whether one column lists the options, and the columns that hold one option each.
 
-    Those are called A, B, C or option_a, option_b, option_c.
+    Columns of the second kind are called A, B, C or option_a, option_b, option_c.
     """
     found = filter(None, map(_OPTION_COLUMN.fullmatch, names))
     by_letter = {(name[1] or name[2]).upper(): name[0] for name in found}

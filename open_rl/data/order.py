@@ -1,4 +1,8 @@
-"""The order in which training draws its tasks: a function of the seed and the draw alone."""
+"""The order in which training draws its tasks.
+
+The task of a draw depends only on the seed and the draw's number, so a resumed run can continue the
+order from a counter.
+"""
 
 from collections.abc import Sequence
 
@@ -6,8 +10,14 @@ import numpy as np
 
 
 class Order:
-    """Without weights, the sources are shuffled as one. With them, each gets its share of any
-    stretch of draws. Either way, a task comes again only once its source has run out.
+    """An endless shuffled order of tasks, in which `order[n]` is the task of the nth draw.
+
+    A task is drawn again only after every task of its source has been drawn.
+
+    :param sizes: The number of tasks in each source.
+    :param weights: Each source's relative share of any stretch of draws. With None, all sources are
+        shuffled together as one.
+    :param seed: The seed of the shuffles.
     """
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
@@ -18,7 +28,7 @@ class Order:
         self._schedule = np.empty((0, 2), np.int64)
 
     def __getitem__(self, draw: int) -> int:
-        """An index into the tasks of all sources, one source after another."""
+        """Return the draw's index into the tasks of all sources, concatenated in order."""
         source, count = (0, draw) if len(self._sizes) == 1 else self._scheduled(draw)
         epoch, place = divmod(count, size := self._sizes[source])
         if (source, epoch) not in self._shuffles:
@@ -28,7 +38,10 @@ class Order:
         return sum(self._sizes[:source]) + int(self._shuffles[source, epoch][place])
 
     def _scheduled(self, draw: int) -> tuple[int, int]:
-        """The source of a draw, and how many it gave before. Its nth is due at n / share."""
+        """Return the source of a draw, and how many draws that source has had before it.
+
+        A source's nth task is due at time (n + 0.5) / share, and draws go in order of that time.
+        """
         if draw >= len(self._schedule):
             length = 2 * draw + 1024
             counts = (self._shares * (length + len(self._sizes))).astype(np.int64) + 2

@@ -8,7 +8,11 @@ from open_rl.types import Task
 def report_overlap(
     train: Sequence[Task], evals: Mapping[str, Sequence[Task]], env: bool
 ) -> list[str]:
-    """A line for each finding. Letter case, white space and system prompts do not count."""
+    """Return warnings about prompts that repeat in `train`, or are in both it and an eval set.
+
+    Letter case, white space and system prompts are ignored. `env` says that the run has an
+    environment, in which case tasks with different seeds count as different.
+    """
     first: dict[int, Task] = {}
     repeats = [
         (task, original)
@@ -27,7 +31,7 @@ def _fingerprint(task: Task, by_seed: bool) -> int:
         text = task.prompt
     else:
         text = " ".join(m["content"] for m in task.prompt if m["role"] in ("user", "tool"))
-    # An environment builds its problem from the row, and above all from its seed.
+    # A task may have no prompt, since an environment can build its problem from the row.
     words = (text or repr(task.columns)).casefold().split()
     return hash((*words, repr(task.columns.get("seed")) if by_seed else None))
 

@@ -1,4 +1,4 @@
-"""Finds the prompt and the reference answer in the row forms that people have."""
+"""Finds the prompt, the reference answer and the demonstration in a row of any common layout."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from open_rl.data.options import insert_options, may_have_options, options_to_sh
 from open_rl.errors import DataError
 from open_rl.types import Message, Prompt
 
-# In order of preference.
+# Each tuple lists its columns in order of preference.
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "conversations")
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
 _REPLY_COLUMNS = ("completion", "response", "solution", "answer")
@@ -27,7 +27,10 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
 def parse_columns(row: Any) -> dict[str, Any]:
-    """The row, with the columns that we read also under their lower-case names."""
+    """Validate a raw row, and return a copy that also has the known columns in lower case.
+
+    If `row` is the DataError that a reader gave in place of a bad row, raise it.
+    """
     if isinstance(row, DataError):
         raise row
     if not isinstance(row, dict):
@@ -50,12 +53,14 @@ def has_prompt(columns: Mapping[str, Any]) -> bool:
 
 
 def parse_prompt(columns: Mapping[str, Any], config: DataConfig, has_env: bool = False) -> Prompt:
-    """What the model is asked, in training with rewards."""
-    if has_env:  # The env has the row, and finding the passage may be the task that it sets.
+    """Return the prompt of a row for training with rewards, as plain text or as messages."""
+    # The passage is left out, since finding it may be the task that the environment sets.
+    if has_env:
         columns = {name: value for name, value in columns.items() if name not in _PASSAGE_COLUMNS}
     column, prompt = _parse_prompt_column(columns, config, PROMPT_COLUMNS)
     if not isinstance(prompt, str):
-        # Datasets that also serve for SFT end in the reference reply, which would give it away.
+        # A dataset that also serves for SFT ends in the reference reply, which the model must not
+        # see.
         while column in _CONVERSATION_COLUMNS and prompt and prompt[-1]["role"] == "assistant":
             prompt.pop()
         if not any(message["role"] == "user" for message in prompt):
@@ -66,7 +71,7 @@ def parse_prompt(columns: Mapping[str, Any], config: DataConfig, has_env: bool =
 def parse_demonstration(
     columns: Mapping[str, Any], config: DataConfig
 ) -> list[Message] | tuple[str, str]:
-    """A whole conversation, or a plain prompt and its continuation."""
+    """Return what to imitate in a row: a conversation, or a plain prompt and its continuation."""
     if isinstance(system := columns.get("system"), str) and system.strip():
         config = config.model_copy(update={"system_prompt": system})
     column, prompt = _parse_prompt_column(columns, config, DEMONSTRATION_COLUMNS)
@@ -84,13 +89,14 @@ def parse_demonstration(
 
 
 def parse_reply(value: Any, column: str) -> Prompt:
+    """Return a reply as text, or as messages if the value is or spells a list of messages."""
     if isinstance(value, str | int | float) and not _MESSAGES_AS_TEXT.match(str(value)):
         return _as_text(value)
     return parse_messages(value, column)
 
 
 def reference_answers(columns: Mapping[str, Any]) -> list[str]:
-    """The accepted answers of a row. Of a worked solution, only its `####` line counts."""
+    """Return the accepted answers of a row. A worked solution gives only what follows `####`."""
     value = columns.get(_first_filled(columns, ANSWER_COLUMNS) or "")
     if value is None and isinstance(nested := decoded(columns.get("reward_model")), dict):
         value = nested.get("ground_truth")
@@ -99,7 +105,10 @@ def reference_answers(columns: Mapping[str, Any]) -> list[str]:
 
 
 def dataset_names(columns: Mapping[str, Any]) -> list[str]:
-    """open-instruct's `dataset` is a name, or a list with a name for each `ground_truth`."""
+    """Return the names in the row's `dataset` column.
+
+    In open-instruct's data, that column holds one name, or a name for each `ground_truth`.
+    """
     return [str(name).strip() for name in _as_list(columns.get("dataset")) if not is_blank(name)]
 
 
@@ -109,13 +118,17 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _final_line(solution: str) -> str:
-    """Where lines follow it and there is a box, #### is a Markdown heading."""
+    """Return the text after a solution's last `####`, which marks the answer in GSM8K.
+
+    If more lines follow and the solution has a boxed answer, the `####` is a Markdown heading, so
+    the solution is returned in full.
+    """
     rest = solution.rpartition("####")[2]
     return solution if "\\boxed" in solution and "\n" in rest.strip() else rest
 
 
 def _as_text(value: str | float | Decimal) -> str:
-    # A table with one fraction in a column stores every answer as a float.
+    # If one answer in a column is a fraction, a table stores all as floats. Write 3.0 as "3".
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -126,13 +139,14 @@ def _first_filled(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | N
 def _parse_prompt_column(
     columns: Mapping[str, Any], config: DataConfig, names: tuple[str, ...]
 ) -> tuple[str, Prompt]:
+    """Return the first of the columns `names` that has a value, and the prompt built from it."""
     if (column := _first_filled(columns, names)) is None:
         raise DataError(
             f"no prompt: none of {', '.join(PROMPT_COLUMNS)} has a value "
             f"(the columns are {', '.join(columns)})"
         )
     value, system = columns[column], config.system_prompt
-    if column == "conversations" and isinstance(columns.get("system"), str):  # ShareGPT
+    if column == "conversations" and isinstance(columns.get("system"), str):  # ShareGPT's layout
         system = columns["system"] or system
     is_text = isinstance(value, str) and not _MESSAGES_AS_TEXT.match(value)
     if column in _CONVERSATION_COLUMNS or not is_text:
@@ -140,7 +154,7 @@ def _parse_prompt_column(
     elif column == "prompt" and (transcript := parse_transcript(value)):
         messages = parse_messages(transcript, column)
     elif column == "prompt" and not (config.wrap_prompts or system):
-        # As in TRL, a plain `prompt` is continued, not answered.
+        # As in TRL, the model continues a plain-text `prompt`, with no chat template.
         options = options_to_show(columns, value)
         return column, insert_options(value, options, is_continued=True) if options else value
     else:
@@ -154,7 +168,7 @@ def _parse_prompt_column(
 
 
 def _after_passage(question: str, columns: Mapping[str, Any]) -> str:
-    """Put the text that a question is about before it, unless the question already quotes it."""
+    """Return the question with the row's passage before it, unless it quotes the passage."""
     passage = columns.get(_first_filled(columns, _PASSAGE_COLUMNS) or "")
     if all(isinstance(part, str) for part in _as_list(passage)):
         passage = "\n\n".join(_as_list(passage))

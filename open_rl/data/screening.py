@@ -7,12 +7,14 @@ from open_rl.config import DataConfig
 from open_rl.errors import DataError, listing, refuse_bad_rows
 from open_rl.types import Task
 
-# When less than this share of a source is usable, the fault lies with the config and not the rows.
+# If less than this share of a source is usable, the config is probably at fault, not the rows.
 _MIN_USABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class BadRow:
+    """A row that cannot become a task, with its place in the source and the reason."""
+
     origin: str
     cause: str
     # The row is well formed, but over a limit on length.
@@ -24,7 +26,7 @@ class BadRow:
 
 @dataclass
 class SourceRows:
-    """What one source has given. An eval set never loses a row only because it is long."""
+    """The usable tasks and the bad rows of one source."""
 
     path: str
     is_eval: bool = False
@@ -32,6 +34,7 @@ class SourceRows:
     bad: list[BadRow] = field(default_factory=list)
 
     def add(self, results: Iterable[Task | BadRow]) -> None:
+        """Sort a source's results into tasks and bad rows. Raise a DataError if it has none."""
         for result in results:
             if isinstance(result, BadRow):
                 self.bad.append(result)
@@ -41,7 +44,7 @@ class SourceRows:
             raise DataError(f"{self.path}: has no rows")
 
     def reject(self, problems: Iterable[tuple[Task, str]]) -> None:
-        """Make a bad row of each of these tasks, with its cause."""
+        """Move each of these tasks to the bad rows, with the cause that is paired with it."""
         if causes := {id(task): BadRow(task.origin, cause) for task, cause in problems}:
             self.bad += causes.values()
             self.tasks = [task for task in self.tasks if id(task) not in causes]
@@ -56,7 +59,7 @@ class SkippedRows:
     rows: list[BadRow]
 
     def describe(self, most: int) -> str:
-        """Count the rows, and list the first `most` with their causes."""
+        """Return a message that counts the rows, and lists the first `most` with their causes."""
         count = len(self.rows)
         return (
             f"Leaving out {count:,} of {self.total:,} rows ({count / self.total:.2%}) of "
@@ -65,7 +68,10 @@ class SkippedRows:
 
 
 def skip_or_refuse(sources: Sequence[SourceRows], config: DataConfig) -> list[SkippedRows]:
-    """Raise a DataError unless the config skips every bad row. Return what is skipped."""
+    """Return the skipped rows of each source, or raise a DataError if one may not be skipped.
+
+    An eval set never skips a row for its length, and no source may lose nearly all of its rows.
+    """
     refused, fixes = [], set()
     for source in sources:
         for row in source.bad:

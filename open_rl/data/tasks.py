@@ -1,4 +1,4 @@
-"""Builds tokenised tasks from a data source, and reports every row that cannot be one."""
+"""Builds tokenised tasks from a data source, and reports every row that cannot become a task."""
 
 import pickle
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ from open_rl.data.sources import read_rows
 from open_rl.errors import DataError, nearest
 from open_rl.types import Task
 
-# The tokenizer takes up to 250 bytes of memory for each byte of text, so this bounds both one row
-# and one call. It is about a million tokens of English.
+# The tokenizer takes up to 250 bytes of memory for each byte of text, so this limit applies both to
+# one row and to one call of the tokenizer. It is about a million tokens of English.
 MAX_TEXT_BYTES = 4 * 1024 * 1024
 _ROWS_PER_TOKENISER_CALL = 1024
 
@@ -31,22 +31,27 @@ class _TooLongError(DataError):
 
 @dataclass
 class TaskReader:
-    """Gives a Task or a BadRow for each row, so that one pass reports all that is wrong."""
+    """Turns each row into a Task or a BadRow, so that one pass reports every bad row.
+
+    :param tools: The tool schemas for rows that have none of their own.
+    :param supervised: Whether each row holds a demonstration to imitate, rather than only a prompt.
+    :param prompt_is_optional: Whether the run has an environment, which may write the prompt.
+    """
 
     chat: Chat
     config: DataConfig
     tools: list[dict[str, Any]] = field(default_factory=list)
     supervised: bool = False
-    # An environment may write the prompt.
     prompt_is_optional: bool = False
 
     def __post_init__(self) -> None:
-        # A chat template writes its own BOS. Plain text gets one if the model's text has one.
+        # A chat template writes its own BOS token. Plain text gets one if the tokenizer adds one.
         tokenizer = self.chat.tokenizer
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos = tokenizer.bos_token_id if adds_bos else None
 
     def read(self, source: DataSource, default_split: str) -> Iterator[Task | BadRow]:
+        """Yield a Task or a BadRow for each row. Tasks are tokenised and yielded in batches."""
         tasks: list[Task] = []
         texts: list[str] = []
         size, label = 0, source.label
@@ -69,6 +74,7 @@ class TaskReader:
         yield from self._tokenise(tasks, texts)
 
     def _tokenise(self, tasks: list[Task], texts: list[str]) -> Iterator[Task | BadRow]:
+        """Set each task's `prompt_ids` from its text, or from its demonstration if it has one."""
         for task, encoded in zip(tasks, self.chat.codec.encode(texts), strict=True):
             ids = task.demonstration.prompt_ids if task.demonstration else encoded
             if isinstance(task.prompt, str) and not len(ids):
@@ -82,7 +88,7 @@ class TaskReader:
             yield task
 
     def _add_prompt(self, task: Task) -> str:
-        """Gives the task its prompt, and returns that as text."""
+        """Set the task's prompt, and return the rendered text to tokenise."""
         if self.prompt_is_optional and not rows.has_prompt(task.columns):
             system = self.config.system_prompt
             task.prompt = [{"role": "system", "content": system}] if system else []
@@ -102,7 +108,7 @@ class TaskReader:
         return text
 
     def _add_demonstration(self, task: Task) -> str:
-        """Gives the task its demonstration, which leaves no text to tokenise."""
+        """Set the task's prompt and tokenised demonstration. Return "", as no text is left."""
         given = rows.parse_demonstration(task.columns, self.config)
         _require_short(given, task.columns)
         if isinstance(given, tuple):
@@ -116,7 +122,7 @@ class TaskReader:
 
 
 def _require_short(prompt: Any, columns: dict[str, Any]) -> None:
-    """Refuse a row by the size of all that a template may print, before it is rendered."""
+    """Raise if a row has too much text for a template to print, without rendering the row."""
     # Pickle stores text as UTF-8, and walks nested values far faster than Python code would.
     size = len(pickle.dumps((prompt, columns.get("tools"), columns.get("chat_template_kwargs"))))
     if size > MAX_TEXT_BYTES:

@@ -1,4 +1,9 @@
-"""Runs Python that nobody has read, under bubblewrap. There is no way to run it without."""
+"""Takes untrusted Python source, runs it under bubblewrap, and gives its output and exit status.
+
+`programs` runs a program in a sandbox, which `bubblewrap` starts and `first_process` serves from
+inside. `packages` chooses the installed packages that a program sees, and `syscalls` builds the
+seccomp filter. No code is ever run without a sandbox.
+"""
 
 from open_rl.sandbox.bubblewrap import SandboxError
 from open_rl.sandbox.packages import Packages, find_packages

@@ -1,4 +1,4 @@
-"""Starts a sandbox: which files it sees, and which user it runs as."""
+"""Starts a bubblewrap sandbox, and decides which files it sees and which user it runs as."""
 
 import json
 import os
@@ -35,11 +35,15 @@ _PERMIT = (
 
 
 class SandboxError(RewardError):
-    """There is no sandbox, or it failed. This says nothing about the program."""
+    """The sandbox is unavailable or has failed. The program itself may well be correct."""
 
 
 class Sandbox:
-    """Runs one program at a time, and ends when `control` closes, as it does with its owner."""
+    """One bubblewrap process, which runs one program at a time.
+
+    The sandbox ends when its `control` socket closes, so it cannot outlive the process that owns
+    it.
+    """
 
     def __init__(self, packages: Packages) -> None:
         self.packages = packages
@@ -59,7 +63,7 @@ class Sandbox:
         raise SandboxError(f"the sandbox did not start ({cause or 'no message'}). {_PERMIT}")
 
     def close(self) -> None:
-        """Returns when nothing in it runs any more."""
+        """End the sandbox, and wait until nothing in it is running."""
         with suppress(OSError):
             self.control.shutdown(socket.SHUT_RDWR)
         self.control.close()
@@ -69,12 +73,16 @@ class Sandbox:
 def _launch(
     command: list[str], control: int, log: IO[bytes], preloaded: frozenset[str]
 ) -> subprocess.Popen[bytes]:
+    """Start bwrap with `first_process.py` as its process 1, which serves the socket `control`."""
+
     def spawn(options: list[str], user: int, *files: int) -> subprocess.Popen[bytes]:
+        # The sandbox cannot see open_rl, so the script is one argument. Linux allows it 128 KiB.
         script = Path(__file__).with_name("first_process.py").read_text()
         python = ["/python/bin/python", "-BPSs", "-Xutf8", "-c", script]
         arguments = [control, user, SCRATCH_BYTES, seccomp_filter(platform.machine()).hex()]
         arguments += [PACKAGES_FOLDER, *sorted(preloaded)]
-        # No --die-with-parent: it would end the sandbox with the thread that started it.
+        # --die-with-parent would end the sandbox when the thread that started it ends, so it is not
+        # used.
         return subprocess.Popen(
             [*command, *options, *python, *map(str, arguments)],
             env={},
@@ -87,8 +95,9 @@ def _launch(
 
     if not _is_real_root():
         return spawn([], os.getuid())
-    # Root is exempt from RLIMIT_NPROC, also in a user namespace. So the namespace gets a second
-    # user, which the first process becomes once bwrap has mounted what only root can reach.
+    # Root is exempt from RLIMIT_NPROC, even in a user namespace. The namespace therefore gets a
+    # second user, `nobody`. Process 1 becomes that user after bwrap has mounted the files that only
+    # root can reach.
     (info, their_info), (gate, their_gate) = socket.socketpair(), socket.socketpair()
     with info, gate:
         with their_info, their_gate:
@@ -111,11 +120,12 @@ def _launch(
 
 
 def _is_real_root() -> bool:
-    """The root of a rootless container is an ordinary user to the kernel."""
+    """Return whether the kernel sees this user as root. In a rootless container it does not."""
     return os.getuid() == 0 and Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]
 
 
 def _command() -> list[str]:
+    """Return the bwrap command that all sandboxes share, or raise if bwrap is unavailable."""
     if sys.platform != "linux" or platform.machine() not in MACHINES:
         raise SandboxError(f"running code needs a sandbox: Linux on {' or '.join(MACHINES)}")
     if not (bwrap := shutil.which("bwrap")):
@@ -126,14 +136,15 @@ def _command() -> list[str]:
         *["--new-session", "--cap-drop", "ALL", *_python_files()],
         *["--dev-bind", "/dev/null", "/dev/null", "--dev-bind", "/dev/urandom", "/dev/urandom"],
         *["--perms", "1777", *size, "--tmpfs", "/tmp", "--chdir", "/tmp"],
-        # The same reply gets the same verdict, whatever order it takes from a set.
+        # A fixed hash seed fixes the order of sets, so the same reply always gets the same verdict.
         *["--setenv", "PYTHONHASHSEED", "0"],
-        # Otherwise each thread reserves 64 MB of the memory limit.
+        # With more malloc arenas, each thread would reserve 64 MB of the memory limit.
         *["--setenv", "MALLOC_ARENA_MAX", "1"],
     ]
 
 
 def _package_files(packages: Packages) -> list[str]:
+    """Return the bwrap options that mount the packages read-only under PACKAGES_FOLDER."""
     folders = {folder for _, path in packages.paths for folder in Path(path).parents}
     options = [word for folder in sorted(folders) for word in ("--dir", PACKAGES_FOLDER / folder)]
     for root, path in packages.paths:
@@ -143,16 +154,20 @@ def _package_files(packages: Packages) -> list[str]:
 
 @cache
 def _limits_tmpfs(bwrap: str) -> bool:
+    """Return whether this version of bwrap can limit the size of a tmpfs."""
     return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True).stdout
 
 
 @cache
 def _python_files() -> list[str]:
-    """The interpreter, its standard library and the shared libraries, but no installed package."""
+    """Return the bwrap options that mount Python, its standard library and shared libraries.
+
+    Any site-packages folder inside those mounts is hidden under an empty tmpfs.
+    """
     libraries, inside = Path(os.__file__).parents[1], Path("/python", sys.platlibdir)
     mapped = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines())
     system = next(Path(name).parent for name in mapped if Path(name).name.startswith("ld-"))
-    # The folders that bwrap makes unasked are closed to `nobody`.
+    # The user `nobody` cannot enter folders that bwrap creates implicitly, so these are explicit.
     options = ["--dir", "/dev", "--dir", "/python", "--dir", "/python/bin"]
     options += ["--ro-bind", os.path.realpath(sys.executable), "/python/bin/python"]
     options += ["--ro-bind", str(libraries), str(inside), "--ro-bind", str(system), "/system"]

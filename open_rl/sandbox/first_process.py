@@ -1,7 +1,8 @@
-"""Process 1 of a sandbox: it forks once for each program, which spares starting Python again.
+"""Process 1 of a sandbox. It forks once for each program, so that Python starts only once.
 
-It never reads a program or its input, so no program finds those of another in its memory.
-It runs as a script, and so it imports nothing from open_rl.
+This process never reads a program or its input, so no program can find an earlier one in the memory
+that it inherits. The file's text is passed to `python -c` inside the sandbox, so it must import
+nothing from open_rl.
 """
 
 import atexit
@@ -25,12 +26,13 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
-# Imported once here, instead of by each program.
+# These modules are imported once before forking, so that programs get them at no cost.
 _COMMON_MODULES = (
     "bisect collections copy datetime decimal fractions functools heapq itertools json random re "
     "statistics string typing"
 )
-# A pool of threads for each core would use up a program's memory and CPU time.
+# These variables are set to 1, since a thread for each core would use up a program's memory and CPU
+# time.
 _THREAD_POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _STREAM_PATHS = {
     path: number
@@ -40,7 +42,7 @@ _STREAM_PATHS = {
 _THREADS = 64
 _OPEN_FILES = 64
 _SCRATCH_FILES = 10_000
-# Room for deep recursion. The kernel leaves at least this much free below the stack.
+# This stack allows deep recursion. The kernel leaves at least this much free below the stack.
 _STACK_BYTES = 120 << 20
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
 
@@ -49,7 +51,12 @@ _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
 def serve(control: socket.socket, scratch_bytes: int, seccomp: bytes, preloaded_bytes: int) -> None:
-    """Each request holds a program's stdin, stdout, stderr, job file and perhaps a channel."""
+    """Run one program for each request on `control`, until the socket closes.
+
+    A request carries file descriptors: stdin, stdout, stderr, the job file and perhaps a channel.
+    The reply holds the exit status, the CPU seconds, whether /tmp is over its limits, and whether
+    /tmp is untouched, so that the sandbox can be reused.
+    """
     steps = ctypes.create_string_buffer(seccomp)
     header = ctypes.create_string_buffer(
         struct.pack("HP", len(seccomp) // 8, ctypes.addressof(steps))
@@ -74,13 +81,15 @@ def serve(control: socket.socket, scratch_bytes: int, seccomp: bytes, preloaded_
 
 
 def _prepare(user: int) -> None:
+    """Become `user`, protect this process from programs, and set up what they all inherit."""
     if user != os.getuid():
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)
     _call_prctl(_PR_SET_DUMPABLE, 0)
     _check_thread_limit()
-    # Process 1 gets only the signals that it handles, so now no program can send it one.
+    # Process 1 receives only signals that it has a handler for, so with no handlers, no program can
+    # signal it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
@@ -95,10 +104,11 @@ def _prepare(user: int) -> None:
 
 
 def _emulate_stream_paths() -> None:
-    """Make /dev/stdin and its like open a copy of their descriptor.
+    """Make opening /dev/stdin and similar paths return a duplicate of the stream's descriptor.
 
-    Linux provides those paths through /proc, which would show the host and which a container may
-    not mount. A copy also keeps its position, so opening /dev/stdout erases no earlier output.
+    Linux provides those paths through /proc, which would expose the host and which a container may
+    be unable to mount. A duplicate also shares the stream's position, so opening /dev/stdout erases
+    no earlier output.
     """
 
     def descriptor(path: Any) -> int | None:
@@ -112,10 +122,10 @@ def _emulate_stream_paths() -> None:
             try:
                 return function(*args, **kwargs)
             except OSError as error:
-                error.__traceback__ = None  # The model should see only its own lines.
+                error.__traceback__ = None  # The model should see only its own code's frames.
                 raise
 
-        return staticmethod(call)  # Like a builtin, it must not become a method of a class.
+        return staticmethod(call)  # Like a builtin, it must not bind as a method in a class.
 
     plain_open = open
     builtins.open = io.open = redirected(open, lambda n, *a, **k: plain_open(os.dup(n), *a, **k))
@@ -124,7 +134,7 @@ def _emulate_stream_paths() -> None:
 
 
 def _load_packages(folder: str, *preloaded: str) -> int:
-    """Return the bytes of address space that the preloaded modules take."""
+    """Import `preloaded` from `folder`, and return the bytes of address space that they take."""
     before = _address_space()
     sys.path.append(folder)
     for name in _THREAD_POOL_SIZES:
@@ -141,7 +151,10 @@ def _load_packages(folder: str, *preloaded: str) -> int:
 
 
 def _address_space() -> int:
-    """Measure this process, with no /proc, by the lowest limit under which it can still grow."""
+    """Return the size of this process's address space in bytes, rounded up to a MiB.
+
+    There is no /proc to ask, so this bisects for the lowest limit that still allows a new mapping.
+    """
     limits = resource.getrlimit(resource.RLIMIT_AS)
 
     def can_grow(limit: int) -> bool:
@@ -151,7 +164,7 @@ def _address_space() -> int:
         except (OSError, MemoryError):
             return False
         except ValueError:
-            pass  # The limit is above the hard one, under which the process runs now.
+            pass  # This limit exceeds the hard limit, so the process fits under it.
         finally:
             resource.setrlimit(resource.RLIMIT_AS, limits)
         return True
@@ -160,10 +173,12 @@ def _address_space() -> int:
 
 
 def _deepen_stack() -> None:
+    """Raise the stack limit for deep recursion, and tell Python's overflow check about it."""
     most = resource.getrlimit(resource.RLIMIT_STACK)[1]
     with suppress(ValueError, AttributeError):
         resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, most))
-        # Python guards the stack that it started with, and with no /proc it takes that for 4 MB.
+        # Python checks for overflow against the stack size that it found at startup, which is 4 MB
+        # when there is no /proc.
         python = ctypes.pythonapi
         python.PyThreadState_Get.restype = ctypes.c_void_p
         top = ctypes.c_size_t.in_dll(ctypes.CDLL(None), "__libc_stack_end").value
@@ -173,6 +188,7 @@ def _deepen_stack() -> None:
 
 
 def _check_thread_limit() -> None:
+    """Exit unless the kernel enforces RLIMIT_NPROC, which limits a program's threads."""
     before = resource.getrlimit(resource.RLIMIT_NPROC)
     resource.setrlimit(resource.RLIMIT_NPROC, (1, before[1]))
     with suppress(BlockingIOError):
@@ -183,6 +199,7 @@ def _check_thread_limit() -> None:
 
 
 def _wait(child: int, control: socket.socket, scratch_bytes: int) -> tuple[int, float]:
+    """Return the child's exit status and CPU seconds. Kill the child if it overfills /tmp."""
     while True:
         signal.sigtimedwait([signal.SIGCHLD], 0.05)
         ended, status, usage = os.wait4(child, os.WNOHANG)
@@ -190,19 +207,23 @@ def _wait(child: int, control: socket.socket, scratch_bytes: int) -> tuple[int, 
             return os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
         with suppress(BlockingIOError):
             control.recv(1, socket.MSG_DONTWAIT)
-            os._exit(0)  # The caller has hung up or died. The kernel kills all that is left here.
+            os._exit(0)  # The owner has hung up or died. The kernel kills the rest of the sandbox.
         if _overfull(scratch_bytes):
             os.kill(child, signal.SIGKILL)
 
 
 def _overfull(scratch_bytes: int) -> bool:
-    """No bubblewrap can limit the number of files, and an old one cannot limit their size."""
+    """Return whether /tmp holds too many bytes or too many files.
+
+    Bubblewrap cannot limit the number of files, and its old versions cannot limit their size.
+    """
     scratch = os.statvfs("/tmp")
     used = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
     return used > scratch_bytes or scratch.f_files - scratch.f_ffree > _SCRATCH_FILES
 
 
 def _confine(files: list[int], filter_address: int, preloaded_bytes: int) -> dict[str, Any]:
+    """Apply the job's limits and the seccomp filter to this forked child, and return the job."""
     stdin, stdout, stderr, job_file, *channel = files
     job: dict[str, Any] = marshal.loads(os.pread(job_file, os.fstat(job_file).st_size, 0))
     for number, file in enumerate([stdin, stdout, stderr]):
@@ -210,7 +231,7 @@ def _confine(files: list[int], filter_address: int, preloaded_bytes: int) -> dic
     for limit, value in [
         (resource.RLIMIT_AS, job["memory_bytes"] + preloaded_bytes),
         (resource.RLIMIT_FSIZE, job["output_bytes"]),
-        # The timer below is more exact, but a program can stop it.
+        # The timer below is more exact, but a program can cancel it, so this is the backstop.
         (resource.RLIMIT_CPU, math.ceil(job["seconds"]) + 1),
         (resource.RLIMIT_NPROC, _THREADS),
         (resource.RLIMIT_NOFILE, _OPEN_FILES),
@@ -218,7 +239,8 @@ def _confine(files: list[int], filter_address: int, preloaded_bytes: int) -> dic
     ]:
         resource.setrlimit(limit, (value, value))
     _call_prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, filter_address)
-    os.ftruncate(job_file, 0)  # Tells the caller that any failure from now on is the program's.
+    # An empty job file tells the owner that any later failure is the program's own.
+    os.ftruncate(job_file, 0)
     if channel:
         os.dup2(channel[0], 3)
     os.closerange(3 + len(channel), max(files) + 1)
@@ -232,7 +254,7 @@ def _call_prctl(option: int, value: int, address: int = 0) -> None:
 
 
 def _run(job: dict[str, Any]) -> NoReturn:
-    """Does what `python program.py` does, short of the slow dismantling of the interpreter."""
+    """Run the job as `python program.py` would, but skip the interpreter's slow shutdown."""
     for name, code in job["modules"]:
         sys.modules[name] = ModuleType(name)
         exec(marshal.loads(code), vars(sys.modules[name]))
@@ -251,7 +273,7 @@ def _run(job: dict[str, Any]) -> NoReturn:
     for stream in (sys.stdout, sys.__stdout__, sys.stderr):
         if stream and not getattr(stream, "closed", False):
             stream.flush()
-    vars(main).clear()  # Flushes the files that the program left open.
+    vars(main).clear()  # This flushes any files that the program left open.
     os._exit(status)
 
 

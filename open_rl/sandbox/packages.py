@@ -1,4 +1,4 @@
-"""Finds the files of the installed packages that a sandbox may see, and of no others."""
+"""Finds the files of the installed packages that a sandbox may see, and no other files."""
 
 import csv
 import json
@@ -16,32 +16,37 @@ from packaging.requirements import InvalidRequirement, Requirement
 from open_rl.errors import ConfigError
 
 DEFAULT_PACKAGES = ("numpy", "sympy")
-# The rest of a dist-info folder says where the package came from, which may be a private URL.
+# Only these files of a dist-info folder are mounted. The others can say where the package came
+# from, which may be a private URL.
 _SHARED_METADATA = ("METADATA", "entry_points.txt")
 _IMPORTED_NAME = re.compile(r"(?:import |from |,) *(\w+)")
 
-# A folder, as a mapping from each name in it to its own tree. The tree of a file is empty.
+# A tree maps each name in a folder to that entry's own tree. The tree of a file is empty.
 _Tree = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Packages:
-    """What a sandbox has besides the standard library."""
+    """The installed packages that a sandbox has besides the standard library."""
 
-    # Each file or folder to mount, as its site-packages folder and its path within that.
+    # Each file or folder to mount is given as its site-packages folder and its relative path.
     paths: tuple[tuple[str, str], ...]
-    # The top-level modules among them, and those that are imported before a program starts.
+    # These are the top-level modules that the paths provide.
     modules: frozenset[str]
+    # These modules are imported before a program starts.
     preloaded: frozenset[str] = frozenset()
 
     def preloaded_for(self, *sources: str) -> "Packages":
-        """Import what these sources import ahead of time, so that their limits do not pay."""
+        """Return a copy that preloads the modules which `sources` appear to import.
+
+        A preloaded module does not count towards a program's limits on time and memory.
+        """
         names = (name for source in sources for name in _IMPORTED_NAME.findall(source))
         return replace(self, preloaded=self.modules.intersection(names))
 
 
 def find_packages(names: Sequence[str] = ()) -> Packages:
-    """Find the default packages, those named, and all that they depend on."""
+    """Return the default packages, the packages in `names`, and all of their dependencies."""
     return _find((*DEFAULT_PACKAGES, *names))
 
 
@@ -100,7 +105,7 @@ def _installed(name: str, needed_by: str) -> metadata.Distribution:
 
 
 def _own_files(distribution: metadata.Distribution) -> Iterator[list[str]]:
-    """The parts of the path of each file that the package has put in site-packages."""
+    """Yield the path components of each file that the package has put in site-packages."""
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     record = distribution.read_text("RECORD")
     if not record or origin.get("dir_info", {}).get("editable"):
@@ -116,7 +121,10 @@ def _own_files(distribution: metadata.Distribution) -> Iterator[list[str]]:
 
 
 def _covering(root: str, path: str, tree: _Tree) -> list[str]:
-    """The fewest paths that cover a tree. A folder that also holds other files is not one."""
+    """Return the fewest paths to mount so that exactly the files of `tree` are visible.
+
+    A folder can be mounted in one go only if it holds no other package's files.
+    """
     if not os.path.exists(place := f"{root}/{path}"):
         return []
     if not tree:

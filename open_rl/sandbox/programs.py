@@ -1,4 +1,4 @@
-"""Runs a program in an idle sandbox, within limits, and says how it ended."""
+"""Runs a program within limits in a reusable sandbox, and reports how the program ended."""
 
 import ctypes
 import marshal
@@ -23,7 +23,7 @@ Limit = Literal["cpu", "wall", "output", "scratch"]
 _libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 
-# Each set of preloaded modules has sandboxes of its own, so the unused ones must not pile up.
+# Each set of preloaded modules needs its own sandboxes, so idle ones are capped lest they pile up.
 _MOST_IDLE = 16
 _idle: list[Sandbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
@@ -31,12 +31,14 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    # CPU time, so that a busy machine does not turn a right answer into a timeout.
+    """The resources that one program may use."""
+
+    # This is CPU time, so that a busy machine does not turn a right answer into a timeout.
     seconds: float = 10.0
     memory_mb: int = 1024
-    # For stdout, stderr and each file.
+    # This limit applies separately to stdout, stderr and each file.
     output_bytes: int = 16 << 20
-    # For a program that sleeps or blocks. By default it follows from `seconds`.
+    # This wall-clock limit stops a program that sleeps or blocks. None derives it from `seconds`.
     wall_seconds: float | None = None
 
     @property
@@ -46,7 +48,12 @@ class SandboxLimits:
 
 @dataclass(frozen=True)
 class Result:
-    """`status` is the exit status, or minus the signal. Lack of memory is a MemoryError."""
+    """How a program ended, with its output and the CPU seconds that it used.
+
+    `status` is the exit status, or minus the number of the signal that killed the program.
+    `limit_met` names the limit that it reached, if any. Running out of memory is not among those
+    limits, as it raises MemoryError in the program.
+    """
 
     status: int
     stdout: str
@@ -64,7 +71,7 @@ class Result:
 
 
 def require_sandbox(packages: Packages | None = None) -> None:
-    """Raises a SandboxError that says how to get a sandbox, unless one works."""
+    """Check that a sandbox works and can read `packages`, or raise an error that gives the fix."""
     source = f"import os; os.chdir('{PACKAGES_FOLDER}')\n"
     source += "print(*(name for name in os.listdir() if not os.access(name, os.R_OK)), end='')"
     if not (result := run(source, packages=packages)).ok:
@@ -83,7 +90,7 @@ def run(
     modules: Sequence[ModuleType] = (),
     packages: Packages | None = None,
 ) -> Result:
-    """Runs `source` as a script. Any thread may call it."""
+    """Run `source` as a script and wait for its result. Any thread may call this function."""
     with started(source, stdin, limits or SandboxLimits(), modules, packages=packages) as result:
         return result()
 
@@ -97,11 +104,14 @@ def started(
     channel: socket.socket | None = None,
     packages: Packages | None = None,
 ) -> Iterator[Callable[[], Result]]:
-    """Gives a function that waits for the result. Leaving the block ends the program.
+    """Start `source` as a script, and yield a function that waits for its result.
 
-    The program can import `modules`, which need only the standard library and earlier ones.
-    `channel` becomes its descriptor 3, and is closed here. Without `packages` it has the default
-    ones.
+    Leaving the block ends the program.
+
+    :param modules: Modules that the program can import. Each may itself import only the standard
+        library and the modules before it.
+    :param channel: A socket that becomes the program's descriptor 3. The caller's copy is closed.
+    :param packages: The packages that the program sees. None gives the default packages.
     """
     job = {
         "source": source,
@@ -133,7 +143,7 @@ def started(
 
     with ExitStack() as stack:
         stack.callback(lambda: _idle.append(sandbox) if reusable else sandbox.close())
-        # Files in memory, not pipes: nobody has to drain them, and RLIMIT_FSIZE bounds them.
+        # Unlike pipes, files in memory need no draining, and RLIMIT_FSIZE bounds their size.
         contents = [stdin.encode(errors="replace"), b"", b"", marshal.dumps(job)]
         files = [stack.enter_context(_memory_file(content)) for content in contents]
         _, stdout, stderr, job_file = files
@@ -148,6 +158,7 @@ def started(
 
 
 def _take_sandbox(packages: Packages) -> Sandbox:
+    """Return an idle sandbox that has `packages`, or else start a new one."""
     for sandbox in _idle[::-1]:
         if sandbox.packages == packages and _claim(sandbox):
             if sandbox.process.poll() is None:
@@ -167,6 +178,7 @@ def _claim(sandbox: Sandbox) -> bool:
 
 
 def _await_report(sandbox: Sandbox, deadline: float) -> bytes | None:
+    """Return the sandbox's report on its program, or None if `deadline` passes first."""
     sandbox.control.settimeout(max(deadline - time.monotonic(), 1e-3))
     try:
         if report := sandbox.control.recv(64):
@@ -184,7 +196,7 @@ def _compiled(module: ModuleType) -> bytes:
 
 
 def _memory_file(content: bytes) -> IO[bytes]:
-    # Not os.memfd_create, which conda's Python lacks.
+    # This calls libc directly, since conda's Python lacks os.memfd_create.
     if (number := _libc.memfd_create(b"sandbox", _MFD_CLOEXEC)) < 0:
         raise SandboxError(f"cannot make a file in memory: {os.strerror(ctypes.get_errno())}")
     os.pwrite(number, content, 0)

@@ -1,4 +1,4 @@
-"""Files and folders that appear only when they are whole."""
+"""Writes files and folders atomically, so that a reader never sees a partial one."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from open_rl.errors import writing
 
 
 def sync(*paths: Path) -> None:
-    """Flushes files and folders to the disk, so that a machine's crash cannot leave them empty."""
+    """Flush files and folders to the disk, so that a machine's crash cannot leave them empty."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -22,7 +22,7 @@ def sync(*paths: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
-    """A reader, or a run that resumes after a crash, sees the old content or the new."""
+    """Write a file so that a reader, even after a crash, sees the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,14 +37,17 @@ def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> Non
 
 
 def remove_partial_folders(parent: Path, pattern: str) -> None:
-    """Removes what killed processes left of the folders whose names match `pattern`."""
+    """Remove the partial folders that a killed `atomic_folder` left, for names like `pattern`."""
     for scratch in parent.glob(f".{pattern}-*.partial"):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
 def atomic_folder(out: Path, *, replace: bool = False) -> Iterator[Path]:
-    """Gives an empty folder to fill, which one rename then turns into `out`."""
+    """Yield an empty folder to fill, which is renamed to `out` if the block succeeds.
+
+    With `replace`, an existing `out` is moved aside just before the rename, and then deleted.
+    """
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         remove_partial_folders(out.parent, glob.escape(out.name))

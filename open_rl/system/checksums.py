@@ -1,4 +1,4 @@
-"""Checksums of a checkpoint's files, so that damage is found before the weights are used."""
+"""Writes and verifies a checkpoint's checksums, so that damage is found before weights load."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ _CHECKSUMS = "checksums.json"
 
 
 def write_checksums(checkpoint: Path) -> None:
+    """Record the digest of every file under `checkpoint` in its checksums.json."""
     files = sorted(file for file in checkpoint.rglob("*") if file.is_file())
     names = [str(file.relative_to(checkpoint)) for file in files]
     digests = dict(zip(names, digest_files(files), strict=True))
@@ -22,7 +23,7 @@ def write_checksums(checkpoint: Path) -> None:
 
 
 def require_intact(checkpoint: Path, advice: str = "", needed: Sequence[str] = ()) -> None:
-    """Raise if a file is missing or has changed.
+    """Raise a RunDirError, with `advice` in it, if a checkpoint's file is missing or changed.
 
     A checkpoint from before 0.7.0 has no checksums, so only its `needed` files are looked for.
     """
@@ -43,7 +44,7 @@ def require_intact(checkpoint: Path, advice: str = "", needed: Sequence[str] = (
 
 
 def digest_files(files: Sequence[Path]) -> list[str]:
-    """Return a digest of each file. The hash is faster than a disk, and releases the GIL."""
+    """Return each file's digest. The hash releases the GIL, so threads read files in parallel."""
     with ThreadPoolExecutor() as threads:
         return list(threads.map(_digest, files))
 

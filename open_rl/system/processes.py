@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their parent."""
+"""Starts child processes and temporary folders that cannot outlive the process that made them."""
 
 import os
 import re
@@ -13,13 +13,14 @@ from pathlib import Path
 
 from open_rl.errors import writing
 
-# Set for the trainer's ranks. A child that saw them would try to join.
+# These variables are set for the trainer's ranks. A child that inherited them would try to join the
+# ranks' process group.
 _RANK_VARIABLES = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 _LOG_TAIL_BYTES = 64 * 1024
-# A socket's whole path has at most 107 bytes, and vLLM names its own with UUIDs.
+# A Unix socket's path has at most 107 bytes, and vLLM puts a UUID in the name of each socket.
 _MAX_TMPDIR_LENGTH = 50
 
-# Asks the process group $1 to end, and kills what is left of it after $2 tenths of a second.
+# This script asks the process group $1 to end, and kills what is left after $2 tenths of a second.
 _END_GROUP = """
 kill -s TERM -- "-$1"
 left=$2
@@ -29,11 +30,12 @@ kill -s KILL -- "-$1"
 
 
 class Finalizer:
-    """Runs a shell command on `run()`, or when this process ends in any way, `kill -9` too."""
+    """Runs a shell command once: on `run()`, or when this process ends, even by `kill -9`."""
 
     def __init__(self, command: str, *arguments: object) -> None:
-        # `read` returns when the pipe closes, and the kernel closes it with the process.
-        # A scheduler signals every process of a job, and this one has to be the last to go.
+        # `read` returns when its pipe closes, which the kernel does when this process ends. The
+        # shell ignores signals, since a scheduler signals every process of a job and the shell must
+        # be the last to go.
         script = f"trap '' HUP INT TERM; read _; {command}"
         self._shell = subprocess.Popen(
             ["/bin/sh", "-c", script, "open-rl-finalizer", *map(str, arguments)],
@@ -52,7 +54,10 @@ class Finalizer:
 
 @contextmanager
 def private_folder(parent: Path | None = None) -> Iterator[Path]:
-    """For sockets and weights: only this user may enter it, and it goes with this process."""
+    """Yield a temporary folder for sockets or weights, which only this user may enter.
+
+    The folder is removed when the block ends, or when this process dies.
+    """
     if parent is None and len(tempfile.gettempdir()) > _MAX_TMPDIR_LENGTH:
         parent = Path("/tmp")
     folder = Path(tempfile.mkdtemp(prefix="open-rl-", dir=parent)).absolute()
@@ -64,9 +69,14 @@ def private_folder(parent: Path | None = None) -> Iterator[Path]:
 
 
 class Child:
-    """A Python module in a process group of its own, so that Ctrl-C reaches only the parent.
+    """Runs `python -m` in a process group of its own, so that Ctrl-C reaches only the parent.
 
-    When it is stopped, or its parent dies, it has `grace` seconds to tidy up.
+    :param arguments: The module to run, and then its arguments.
+    :param env: Variables to add to the inherited environment.
+    :param log: A file to append stdout and stderr to. With None, the child shares the parent's.
+    :param pass_fds: The file descriptors that the child inherits.
+    :param grace: The seconds between SIGTERM and SIGKILL, when the child is stopped or its parent
+        dies.
     """
 
     def __init__(
@@ -95,7 +105,8 @@ class Child:
             )
         self._end_group = Finalizer(_END_GROUP, self.process.pid, 10 * grace)
         self.ended = threading.Event()
-        # Until it is waited for, a dead process still counts as a member of its group.
+        # A dead process counts as a member of its group until it is reaped, which would make
+        # `_END_GROUP` wait out the grace period.
         threading.Thread(target=self._reap, daemon=True).start()
 
     def _reap(self) -> None:
@@ -107,23 +118,24 @@ class Child:
         return self.process.returncode
 
     def stop(self) -> None:
-        """Ends the process and all that it started."""
+        """End the process and the rest of its process group, and wait until the process is gone."""
         self._end_group.run()
         self.ended.wait()
 
     def error_tail(self) -> str:
-        """The last errors that it logged, to quote when it fails."""
+        """Return the last errors in the child's log and the log's path, to quote in a failure."""
         if not (self._log and self._log.exists()):
             return ""
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
             text = file.read().decode(errors="replace")
-        text = re.sub(r"(?m)^.*\bWARNING\b.*", "", text)  # vLLM quotes harmless errors in these.
+        text = re.sub(r"(?m)^.*\bWARNING\b.*", "", text)  # vLLM's warnings quote harmless errors.
         errors = dict.fromkeys(re.findall(r"\b(?:\w+Error|\w*Exception|error): .*", text))
         return "".join(f"\n  {error:.400}" for error in list(errors)[-3:]) + f"\n  See {self._log}"
 
 
 def describe_exit(status: int | None) -> str:
+    """Return how a process ended, as a phrase to follow its name. None means a lost node."""
     if status is None:
         return "was lost with its node"
     if status >= 0:

@@ -1,4 +1,4 @@
-"""An object that lives in a child process, and whose methods are called from the parent."""
+"""Hosts an object in a child process, and lets the parent call the object's methods."""
 
 import asyncio
 import inspect
@@ -24,7 +24,18 @@ from open_rl.system.processes import Child
 
 
 class Worker:
-    """Builds `target` ("module:Class") in a new process. Its async methods run concurrently."""
+    """Builds an object in a new process, and calls its methods through futures.
+
+    The object's async methods run concurrently, and its other methods run one at a time. The future
+    `started` completes once the object is built. If the process dies, every pending or later call
+    fails with an ActorError.
+
+    :param name: What error messages call the process.
+    :param target: The class or factory to call, as "module:name".
+    :param args: The arguments for `target`, which must be picklable.
+    :param log: A file for the process's output.
+    :param env: Variables to add to the process's environment.
+    """
 
     def __init__(
         self,
@@ -40,10 +51,11 @@ class Worker:
         theirs.close()
         self._name = name
         self._death = ActorError(f"the {name} process died" + (f"; see {log}" if log else ""))
-        self._calls: dict[int, Future[Any]] | None = {}  # None once the process is gone.
+        # This maps each pending call's id to its future, and is None once the process is gone.
+        self._calls: dict[int, Future[Any]] | None = {}
         self._ids = itertools.count()
         self._lock = threading.Lock()
-        # Sending blocks while the child is busy, so it has a thread of its own.
+        # Sending blocks while the child is busy, so a separate thread does the sending.
         self._sender = ThreadPoolExecutor(1)
         self.started = self.submit("__init__", *args)
         threading.Thread(target=self._receive, daemon=True).start()
@@ -57,6 +69,11 @@ class Worker:
         return self._child.status
 
     def submit(self, method: str, *args: Any) -> Future[Any]:
+        """Call `method` in the child, and return a future of its result.
+
+        An OpenRLError arrives as it was raised. Any other exception arrives as a RuntimeError that
+        holds the child's traceback.
+        """
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         with self._lock:
@@ -69,6 +86,7 @@ class Worker:
         return future
 
     def stop(self) -> None:
+        """End the process, and fail every pending call."""
         self._child.stop()
         self._abandon_calls()
 
@@ -107,7 +125,11 @@ class Worker:
 
 
 def _serve(target: str, connection: Connection) -> None:
-    """Sync methods get the main thread, where users' code may set alarms or run its own loop."""
+    """Answer calls from the parent until it closes the connection.
+
+    Synchronous methods run on the main thread, where users' code may set alarms or run an event
+    loop of its own. Coroutines run on a loop in a second thread.
+    """
     loop, sending, instance = asyncio.new_event_loop(), threading.Lock(), None
 
     def answer(call: int, outcome: Callable[[], Any]) -> None:
@@ -124,7 +146,7 @@ def _serve(target: str, connection: Connection) -> None:
             return
         try:
             payload = pickle.dumps(message)
-        except Exception as error:  # Unanswered, its caller would wait for ever.
+        except Exception as error:  # Without an answer, the caller would wait for ever.
             payload = pickle.dumps((call, None, RuntimeError(f"in {target}: {error}")))
         with sending:
             connection.send_bytes(payload)
