@@ -1,4 +1,4 @@
-"""Turns what tools and environments return into messages of a bounded size."""
+"""Turns what tools and environments return into chat messages of a bounded size."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ from open_rl.types import Message
 
 
 def as_json(value: Any) -> Any:
-    """Plain data, which the rollout process can receive without the user's code."""
+    """Convert a value to plain data, which the rollout process can load without the user's code."""
     return to_jsonable_python(
         value,
         inf_nan_mode="null",
@@ -22,6 +22,7 @@ def as_json(value: Any) -> Any:
 
 
 def as_text(result: Any) -> str:
+    """Return a tool's result as the model will see it: text as it is, and other data as JSON."""
     if result is None or isinstance(result, str | float):
         return "" if result is None else str(result)
     plain = as_json(result)
@@ -29,6 +30,7 @@ def as_text(result: Any) -> str:
 
 
 def as_messages(observation: Observation) -> list[Message]:
+    """Return an observation as validated chat messages. Text becomes one user message."""
     if observation is None:
         return []
     if isinstance(observation, str):
@@ -37,25 +39,27 @@ def as_messages(observation: Observation) -> list[Message]:
 
 
 def characters(value: Any) -> int:
-    """Count the text in a message, a schema, or anything else made of lists and dicts."""
+    """Count the characters in a message, a schema, or anything else made of lists and dicts."""
     if isinstance(value, dict):
         return characters([*value, *value.values()])
     return sum(map(characters, value)) if isinstance(value, list) else len(str(value))
 
 
 def cut_text(text: str, limit: int) -> str:
-    """Cut out the middle, and replace any lone surrogate, which a tokenizer would refuse."""
+    """Cut the middle out of a long text, and replace lone surrogates, which tokenizers refuse."""
     return excerpt(text, limit).encode(errors="replace").decode()
 
 
 def cut_messages(messages: list[Message], limit: int) -> list[Message]:
-    """Cut the contents to `limit` characters in all. The longest messages give way first."""
+    """Cut the messages' contents to `limit` characters in all, shortening the longest first."""
     fields = [v for m in messages for key, v in m.items() if key not in ("role", "content")]
-    if (size := characters(fields)) > limit:  # Calls and ids would not survive a cut.
+    # Cutting would corrupt fields such as tool calls and their ids, so too much there is an error.
+    if (size := characters(fields)) > limit:
         raise EnvError(
             f"the observation has {size:,} characters in fields other than `content`, and the "
             f"limit is {limit:,} (rollout.max_tool_characters)"
         )
+    # Each message gets an equal share, and a short one leaves the rest of its share to the others.
     lengths, share = sorted(len(message["content"]) for message in messages), limit
     for place, length in enumerate(lengths):
         share = limit // (len(lengths) - place)

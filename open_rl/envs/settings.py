@@ -1,4 +1,4 @@
-"""The settings that the env workers need."""
+"""The part of the config that is sent to the env workers."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from open_rl.config import EnvConfig
 
 @dataclass(frozen=True)
 class EnvSettings:
-    """The config's `env` and `tools`, `sandbox.packages`, and two limits from `rollout`."""
+    """Holds the config's `env`, `tools` and `sandbox.packages`, and two limits from `rollout`."""
 
     env: EnvConfig
     tools: list[str]

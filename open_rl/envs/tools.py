@@ -1,4 +1,4 @@
-"""Gives a typed function its schema, and checks a model's arguments against its signature."""
+"""Derives a tool's schema from its signature, and checks a model's arguments against it."""
 
 import inspect
 import typing
@@ -13,13 +13,17 @@ from pydantic.json_schema import GenerateJsonSchema
 from open_rl.envs.env import Tool
 from open_rl.errors import EnvError
 
+# A tool's schema, and the adapter that validates its arguments.
 _Description = tuple[dict[str, Any], TypeAdapter[Any]]
-# Weak, since a tool may be a closure over a whole Env.
+# The cache has weak keys, because a tool may be a closure that would keep its Env alive.
 _descriptions: WeakKeyDictionary[Callable[..., Any], _Description] = WeakKeyDictionary()
 
 
 class _Untitled(GenerateJsonSchema):
-    """Titles would only repeat the names, in every prompt."""
+    """Generates JSON schemas with no titles, and with their keys in the order of declaration.
+
+    A title would only repeat the parameter's name, and would cost tokens in every prompt.
+    """
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -29,11 +33,15 @@ class _Untitled(GenerateJsonSchema):
 
 
 def tool_schema(tool: Callable[..., Any] | Tool) -> dict[str, Any]:
+    """Return the schema that the model sees for a tool, in OpenAI's form."""
     return tool.schema if isinstance(tool, Tool) else _described(tool)[0]
 
 
 def bind(tool: Callable[..., Any] | Tool, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The function to call, and its arguments as the types that it declares."""
+    """Return the function to call, and the model's arguments converted to its declared types.
+
+    Raise ValueError, with a message meant for the model, if the arguments do not fit.
+    """
     if isinstance(tool, Tool):
         return tool.function, given
     try:
@@ -44,7 +52,10 @@ def bind(tool: Callable[..., Any] | Tool, given: dict[str, Any]) -> tuple[Any, d
 
 
 def _described(tool: Callable[..., Any]) -> _Description:
-    """The methods of an Env are bound anew for each episode, and described once."""
+    """Return a tool's cached description.
+
+    An Env's methods are bound anew in each episode, so the key is the underlying function.
+    """
     function = getattr(tool, "__func__", tool)
     if not inspect.isroutine(function):
         raise EnvError(f"tools: {function!r} is not a function")
@@ -54,12 +65,15 @@ def _described(tool: Callable[..., Any]) -> _Description:
 
 
 def _describe(function: Callable[..., Any], method: bool) -> _Description:
+    """Build a function's description from its annotations and docstring, leaving out `self`."""
     name = function.__name__
     parameters = list(inspect.signature(function).parameters.values())[method:]
     for p in parameters:
         if p.annotation is p.empty or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
             raise EnvError(f"tools: {name}({p}): each parameter needs a name and a type")
 
+    # Pydantic validates a function's arguments by calling it. It therefore gets a stand-in that has
+    # the tool's signature, but only returns the validated arguments.
     def collect(**arguments: Any) -> dict[str, Any]:
         return arguments
 

@@ -1,4 +1,4 @@
-"""Loads one reward function and calls it as TRL would. Runs inside a worker process."""
+"""Loads one reward and calls it, inside a reward worker process."""
 
 import asyncio
 import inspect
@@ -18,6 +18,8 @@ from open_rl.types import Score
 
 
 class RewardFunction:
+    """A verifier's `judge` method, or a user's function with TRL's calling convention."""
+
     _function: Callable[..., Any]
 
     def __init__(self, reward: Reward) -> None:
@@ -31,13 +33,18 @@ class RewardFunction:
         self._parameters, self._options = inspect.signature(self._function).parameters, options
 
     def is_async(self) -> bool:
+        """Return whether the reward is an async function, or an object with an async call."""
         candidates = (self._function, type(self._function).__call__)
         return any(map(inspect.iscoroutinefunction, candidates))
 
     def score(
         self, arguments: dict[str, Any], replies: int, timeout: float
     ) -> list[Score] | Awaitable[list[Score]]:
-        """A score for each of `arguments["completions"]`. A failure abstains on all of them."""
+        """Call the reward once and return `replies` scores. If it raises, they all abstain.
+
+        The reward gets only the `arguments` that it accepts. `timeout` cancels an async reward; the
+        pool enforces the limit on a sync reward by killing this process.
+        """
         call = _CallResult(replies, self._is_verifier)
         arguments = arguments | {"log_extra": call.log_extra, "log_metric": call.log_metric}
         if not any(p.kind == p.VAR_KEYWORD for p in self._parameters.values()):
@@ -52,7 +59,7 @@ class RewardFunction:
 
 
 class _CallResult:
-    """Gathers what one call logs and returns."""
+    """Collects what one call of a reward logs and returns, as a Score for each reply."""
 
     def __init__(self, replies: int, from_verifier: bool) -> None:
         self._from_verifier = from_verifier
@@ -60,13 +67,16 @@ class _CallResult:
         self._logged: dict[str, list[float]] = defaultdict(list)
 
     def log_extra(self, column: str, values: list[Any]) -> None:
+        """Save one value for each reply, as TRL's `log_extra` does."""
         for score, value in zip(self._scores, values, strict=True):
             score.extra[column] = json.loads(json.dumps(value, default=str))
 
     def log_metric(self, name: str, value: float) -> None:
+        """Record a value of a metric, as TRL's `log_metric` does. Values are averaged."""
         self._logged[name].append(float(value))
 
     def read(self, rewards: Any) -> list[Score]:
+        """Turn a verifier's one Score, or a function's list of numbers, into the scores."""
         if self._from_verifier:
             return [rewards]
         numbers = one_for_each(rewards, len(self._scores))

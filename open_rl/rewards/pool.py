@@ -1,4 +1,4 @@
-"""Runs one reward function in worker processes, and kills a call that does not return."""
+"""Runs one reward in worker processes, and kills a worker whose call does not return."""
 
 import asyncio
 import os
@@ -13,12 +13,13 @@ from open_rl.types import Score
 
 _FUNCTION_TIMEOUT = 300.0
 _IMPORT_TIMEOUT = 600.0
-# An async function is cancelled at its limit. One that blocks its loop is killed this much later.
+# An async reward is cancelled at its timeout. If it blocks its event loop so that it cannot be
+# cancelled, its process is killed this many seconds later.
 _CANCEL_GRACE = 2.0
 
 
 class RewardPool:
-    """A sync function has a process to itself for each call; async calls share one."""
+    """The workers of one reward. A sync call has a worker to itself, and async calls share."""
 
     def __init__(self, reward: Reward) -> None:
         self.reward, config = reward, reward.config
@@ -30,10 +31,15 @@ class RewardPool:
         self._is_async = False
 
     async def start(self) -> None:
+        """Start the first worker, so that a reward that cannot be loaded fails at once."""
         async with self._borrow() as worker:
             self._is_async = await asyncio.wrap_future(worker.submit("is_async"))
 
     async def score(self, arguments: dict[str, Any], replies: int = 1) -> list[Score]:
+        """Call the reward with these keyword arguments, and return `replies` scores.
+
+        A timeout or a worker's death is recorded in the scores, and is not raised.
+        """
         async with self._borrow() as worker:
             if not self._is_async:
                 return await self._call(worker, arguments, replies)
@@ -56,6 +62,7 @@ class RewardPool:
 
     @asynccontextmanager
     async def _borrow(self) -> AsyncIterator[Worker]:
+        """Yield an idle worker, or a new one if none is idle and the limit allows it."""
         async with self._slots:
             self._idle = [worker for worker in self._idle if worker.alive]
             worker = self._idle.pop() if self._idle else await self._spawn()

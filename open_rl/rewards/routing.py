@@ -1,4 +1,4 @@
-"""Decides which rewards apply to a row, and finds the rows that none could judge."""
+"""Decides which rewards apply to a row, and finds the rows that no reward could judge."""
 
 import re
 from collections import defaultdict
@@ -15,23 +15,30 @@ from open_rl.rewards.verifiers.registry import VERIFIER_OF_DATASET, build_verifi
 from open_rl.types import Task
 
 AUTO = "auto"
-# open-instruct's datasets whose `ground_truth` is tests or constraints, and not an answer.
+# In these datasets of open-instruct, `ground_truth` holds tests or constraints, not an answer.
 _NO_ANSWER = re.compile(r"ifeval(_old)?|code(_stdio)?|general-\w+")
+# These verifiers would misread such a `ground_truth` as the reference answer.
 _COMPARE_ANSWERS = ("math", "exact", "choice", "f1")
 
 
 @dataclass(frozen=True)
 class Reward:
+    """One reward of the run. `verifier` is None if the reward is a user's function."""
+
     config: RewardConfig
-    # None for a user's function.
     verifier: Verifier | None
 
     @property
     def judges_answer(self) -> bool:
+        """Whether the reward grades the answer itself, and not just its format or length."""
         return self.verifier is None or self.verifier.judges_answer
 
     def row_for(self, columns: Row) -> Row | None:
-        """The row as this reward should see it; None if its `datasets` leave the row out."""
+        """Return the row as this reward sees it, or None if the reward's `datasets` exclude it.
+
+        A row of open-instruct may list several datasets, each with its own `ground_truth`. The
+        reward then sees only the ground truth of its own dataset.
+        """
         if not self.config.datasets:
             return columns
         wanted, names = [name.lower() for name in self.config.datasets], _datasets(columns)
@@ -47,6 +54,7 @@ class Reward:
         return (row := self.row_for(columns)) is not None and not self.problem(row)
 
     def problem(self, row: Row) -> str | None:
+        """Return the reason why this reward cannot judge the row, or None if it can."""
         if self.verifier is None:
             return None
         if self.config.name in _COMPARE_ANSWERS and not self.config.datasets:
@@ -58,9 +66,9 @@ class Reward:
 def resolve_rewards(
     configs: Sequence[RewardConfig], tasks: Sequence[Task], packages: Sequence[str] = ()
 ) -> list[Reward]:
-    """Replaces `auto` by a verifier for each dataset that no other reward takes.
+    """Build the rewards, replacing `auto` by a verifier for each dataset that no reward lists.
 
-    `packages` are those of `sandbox.packages`.
+    `packages` is the config's `sandbox.packages`, which the `code` verifier needs.
     """
     rewards = [Reward(c, build_verifier(c, packages)) for c in configs if c.name != AUTO]
     everywhere = {reward.config.name for reward in rewards if not reward.config.datasets}
@@ -79,11 +87,15 @@ def resolve_rewards(
 def unjudgeable(
     configs: Sequence[RewardConfig], rewards: Sequence[Reward], tasks: Sequence[Task], env: bool
 ) -> list[tuple[Task, str]]:
-    """Return each task whose answer nothing would judge, with the cause."""
+    """Return each task whose answer no reward would judge, with the reason.
+
+    `env` says whether the run has an environment, which can give a reward for any task.
+    """
     auto = any(config.name == AUTO for config in configs)
     known = _listed(rewards) | VERIFIER_OF_DATASET.keys()
     judges = [reward for reward in rewards if reward.judges_answer] or ([] if auto else rewards)
-    hint = cache(partial(nearest, choices=VERIFIER_OF_DATASET))  # It is slow, and names repeat.
+    # Finding the nearest name is slow, and the same unknown name occurs in many rows.
+    hint = cache(partial(nearest, choices=VERIFIER_OF_DATASET))
     problems = []
     for task in tasks:
         names = _datasets(task.columns)
@@ -102,7 +114,7 @@ def unjudgeable(
 
 
 def unused_rewards(rewards: Sequence[Reward], tasks: Sequence[Task]) -> list[str]:
-    """A reward may pass over a row that another judges, but not over every row."""
+    """Return an error message for each reward that applies to none of the tasks."""
     problems = []
     for reward in (r for r in rewards if not any(r.applies_to(task.columns) for task in tasks)):
         rows = ((task, reward.row_for(task.columns)) for task in tasks)
@@ -124,4 +136,5 @@ def _all_datasets(tasks: Sequence[Task]) -> set[str]:
 
 
 def _listed(rewards: Sequence[Reward]) -> set[str]:
+    """Return the datasets that are named by a reward that judges answers."""
     return {name.lower() for r in rewards if r.judges_answer for name in r.config.datasets}

@@ -1,4 +1,4 @@
-"""Scores the replies to one task with the rewards that apply, and combines them by weight."""
+"""Scores a task's episodes with each reward that applies, and sums the rewards by weight."""
 
 import asyncio
 from collections.abc import Sequence
@@ -13,7 +13,11 @@ from open_rl.types import Episode, Score, Task
 
 
 class Scorer:
-    """`columns` are those of the whole dataset: as in TRL, a row that lacks one gives None."""
+    """Scores episodes. Entering this async context manager starts each reward's workers.
+
+    `columns` names the columns of the whole dataset. As in TRL, a reward function gets all of them,
+    with None where a row lacks one. `steps` becomes `trainer_state.max_steps`.
+    """
 
     def __init__(self, rewards: Sequence[Reward], columns: Sequence[str], steps: int) -> None:
         self._pools = [RewardPool(reward) for reward in rewards]
@@ -35,7 +39,7 @@ class Scorer:
     async def score(
         self, task: Task, episodes: Sequence[Episode], max_tokens: int | None = None
     ) -> list[Score]:
-        """An episode's own `score` is what its environment gave, and counts with weight 1."""
+        """Return each episode's total score, which includes its env's reward with weight 1."""
         by_reward = await asyncio.gather(
             *(self._score(pool, task, episodes, max_tokens) for pool in self._pools)
         )
@@ -48,17 +52,18 @@ class Scorer:
     async def _score(
         self, pool: RewardPool, task: Task, episodes: Sequence[Episode], max_tokens: int | None
     ) -> list[Score]:
+        """Return one reward's score for each episode, or [] if it does not apply to the task."""
         if not pool.reward.applies_to(task.columns):
             return []
         if pool.reward.verifier is None:
             return await pool.score(self._arguments(task, episodes), len(episodes))
-        # A built-in gets one reply per call, so that a reply that hangs it costs no other.
+        # A verifier gets one reply per call, so a reply that hangs it costs no other its score.
         row = pool.reward.row_for(task.columns)
         calls = ({"reply": _reply(task, e, max_tokens), "row": row} for e in episodes)
         return [score for (score,) in await asyncio.gather(*map(pool.score, calls))]
 
     def _arguments(self, task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
-        """The keyword arguments of a TRL reward function."""
+        """Return the keyword arguments that TRL would pass to a reward function."""
         texts = [episode.completion for episode in episodes]
         messages = [
             e.text.messages or [{"role": "assistant", "content": e.completion}] for e in episodes
@@ -79,6 +84,7 @@ class Scorer:
 
 
 def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
+    """Return an episode's last turn for a verifier, with the <think> that the prompt opened."""
     opened = episode.text.opens_reasoning
     text = OPEN * (task.opens_reasoning if opened is None else opened) + episode.completion
     prompt = episode.text.prompt or task.prompt
@@ -87,11 +93,12 @@ def _reply(task: Task, episode: Episode, max_tokens: int | None) -> Reply:
 
 
 def _combine(from_env: Score, parts: Sequence[tuple[Reward, Score]]) -> Score:
+    """Add the weighted rewards of one episode to the score that its env gave."""
     total = Score(None, dict(from_env.parts), from_env.timed_out, from_env.error)
     total.extra |= from_env.extra
     terms = [] if from_env.reward is None else [from_env.reward]
-    # A reward that returns None does not apply. One that failed may have, so the sum of the
-    # others would rank this reply wrongly.
+    # A reward that returns None is left out of the sum. A reward that fails voids the total,
+    # because the sum of the others would rank this episode wrongly within its group.
     failed = from_env.failed
     for reward, part in parts:
         total.parts[reward.config.label] = part.reward

@@ -1,4 +1,4 @@
-"""Reads the rewards that users' functions and environments return, and refuses all but numbers."""
+"""Validates the rewards that users' functions and environments return."""
 
 import math
 import reprlib
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def as_number(value: Any) -> float:
-    """Accept any real scalar, NumPy's and torch's included. `float` alone would also read text."""
+    """Convert a real scalar, even NumPy's or torch's, to a float. Unlike `float`, refuse text."""
     is_scalar = getattr(value, "ndim", 0) == 0
     number = value.item() if is_scalar and hasattr(value, "item") else value
     if not (is_scalar and hasattr(number, "__float__")):
@@ -16,14 +16,15 @@ def as_number(value: Any) -> float:
 
 
 def finite(value: Any) -> float:
+    """Convert a reward to a float, and refuse NaN and infinity."""
     if not math.isfinite(number := as_number(value)):
         raise ValueError(f"a reward must be finite, not {number}")
     return number
 
 
 def one_for_each(values: Any, replies: int) -> list[float | None]:
-    """Return the reward of each reply, in order. As in TRL, None and NaN mean that it has none."""
-    # Iterating over these would give keys, characters, or an arbitrary order.
+    """Return the reward of each reply, in order. As in TRL, None and NaN mean no reward."""
+    # Iterating over one of these types would give keys, characters, or an arbitrary order.
     misleading = isinstance(values, Mapping | Set | str | bytes | bytearray)
     is_flat = isinstance(values, Sized) and getattr(values, "ndim", 1) == 1
     if misleading or not is_flat or len(values) != replies:

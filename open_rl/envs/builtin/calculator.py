@@ -1,4 +1,8 @@
-"""A tool for arithmetic. It walks the syntax tree, so nothing that the model writes is run."""
+"""The `calculator` tool. It walks the syntax tree, so nothing that the model writes is run.
+
+Arithmetic uses exact fractions where it can. The tool's docstring and errors are shown to the
+model.
+"""
 
 import ast
 import math
@@ -9,9 +13,12 @@ from fractions import Fraction
 from typing import Any
 
 MAX_LENGTH = 1000
-MAX_BITS = 13_000  # Python prints integers of up to 4,300 digits.
+# Python refuses to print an integer of over 4,300 digits, and this many bits stay below that.
+MAX_BITS = 13_000
 SYMBOLS = str.maketrans({"^": "**", "×": "*", "·": "*", "÷": "/", "−": "-", "π": "pi"})  # noqa: RUF001
+# This matches a number with thousands separators, such as 1,234,567.
 THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(,\d{3})+(?!,?\d)")
+# These functions can take several arguments, so a comma in `max(1,234)` is ambiguous.
 TAKES_COMMAS = re.compile(r"\b(log|comb|perm|gcd|lcm|min|max|round)\b")
 CONSTANTS = {"pi": math.pi, "e": math.e, "tau": math.tau}
 MATH = "sqrt exp log log2 log10 sin cos tan asin acos atan radians degrees floor ceil factorial"
@@ -28,7 +35,8 @@ def calculator(expression: str) -> str:
     Args:
         expression: For example (2 + 3.5) * sqrt(16) / 2^3
     """
-    text = str(expression).translate(SYMBOLS).replace("math.", "")  # Models also send numbers.
+    # Models sometimes send a number instead of a string.
+    text = str(expression).translate(SYMBOLS).replace("math.", "")
     if len(text) > MAX_LENGTH:
         raise ValueError(f"Write at most {MAX_LENGTH} characters.")
     if THOUSANDS.search(text) and TAKES_COMMAS.search(text):
@@ -51,16 +59,19 @@ def calculator(expression: str) -> str:
     if value.denominator == 1:
         return str(value)
     try:
+        # A fraction is printed exactly if 50 digits are enough, and otherwise to 15 digits.
         return f"{Context(prec=50, traps=[Inexact]).divide(*value.as_integer_ratio()):g}"
     except Inexact:
         return f"{Context(prec=15).divide(*value.as_integer_ratio()):g}"
 
 
 def _evaluate(node: ast.expr, text: str) -> Fraction | float:
+    """Return the value of a node of `text`'s syntax tree. Refuse anything but arithmetic."""
     match node:
         case ast.Constant(value=number) if type(number) is int:
             return Fraction(number)
-        case ast.Constant(value=float()):  # From its digits, since 0.1 is not a float.
+        # A decimal is read from its digits, because no float is exactly 0.1.
+        case ast.Constant(value=float()):
             digits = Decimal(ast.get_source_segment(text, node) or "")
             if abs(digits.adjusted()) > MAX_BITS:
                 raise OverflowError
@@ -78,19 +89,22 @@ def _evaluate(node: ast.expr, text: str) -> Fraction | float:
 
 
 def _apply(function: Any, *args: Any) -> Fraction | float:
+    """Call an operator or a function, unless the result would take too long to compute."""
     grows = function in (op.pow, math.factorial, math.comb, math.perm)
-    # For these, the last argument times the size of the first bounds the work.
+    # For these functions, the work is about the last argument times the bits of the first.
     if (grows or (function is round and args[1:])) and abs(args[-1]) * _bits(args[0]) > 100_000:
         if function is not op.pow:
             raise OverflowError
-        if abs(args[0]) != 1:  # 1.0001^100000 is long only as a fraction.
+        # A power such as 1.0001^100000 is huge only as an exact fraction, so floats can do it.
+        if abs(args[0]) != 1:
             function = math.pow
-    if function not in OPERATORS.values():  # factorial and its like refuse a whole Fraction.
+    # Functions such as factorial need an int, and refuse a Fraction of the same value.
+    if function not in OPERATORS.values():
         args = tuple(int(x) if isinstance(x, Fraction) and x % 1 == 0 else x for x in args)
     value = function(*args)
     if isinstance(value, complex):
         raise ValueError("The result is not a real number.")
-    # _bits raises OverflowError for infinity, and float for a whole number this long.
+    # Both `_bits` (for infinity) and `float` (for a huge integer) raise OverflowError as wanted.
     return float(value) if _bits(value) > MAX_BITS or isinstance(value, float) else Fraction(value)
 
 

@@ -1,4 +1,4 @@
-"""Plays on an OpenEnv server, with a session for each episode."""
+"""The `openenv` environment, which runs each episode as one session on an OpenEnv server."""
 
 import json
 import re
@@ -11,11 +11,20 @@ from open_rl.envs.builtin.openenv_client import OpenEnvClient, ServerError
 from open_rl.envs.env import Env, Feedback, Tool
 from open_rl.errors import ConfigError, OpenRLError, nearest
 
-# The action classes for which a server answers list_tools and call_tool.
+# A server with one of these action classes offers MCP tools, through list_tools and call_tool.
 MCP_ACTIONS = {"Action", "CallToolAction", "ListToolsAction"}
 
 
 class OpenEnv(Env):
+    """Sends the model's replies to the server as actions, or offers it the server's MCP tools.
+
+    :param url: The server's address.
+    :param action_field: The field of the action that the reply's text fills. Without it, the model
+        is asked to write each action as JSON.
+    :param observation_fields: The fields that the model sees. The default is all but `metadata`.
+    :param timeout: The seconds to wait for each answer from the server.
+    """
+
     def __init__(
         self,
         url: str,
@@ -23,7 +32,8 @@ class OpenEnv(Env):
         observation_fields: list[str] | None = None,
         timeout: float = 60.0,
     ) -> None:
-        # The config is saved and logged, so it is no place for a secret. Nor is this message.
+        # The config is saved and logged, so the URL must hold no secret. The error omits the URL
+        # for the same reason.
         if not re.fullmatch(r"https?://[^@?#\s]+", str(url)):
             raise ConfigError("openenv: url must be http(s)://HOST, with no credentials or query")
         self.url = url.rstrip("/")
@@ -35,11 +45,13 @@ class OpenEnv(Env):
         self.is_mcp = schema["action"].get("title") in MCP_ACTIONS
         self.instruction = self._instruction(schema["action"])
         seed = row.get("seed")
-        if seed is None:  # Or the server would draw another problem for each sample of a group.
+        # Without a seed, the server would draw a different problem for each episode of a group.
+        if seed is None:
             seed = zlib.crc32(json.dumps(row, sort_keys=True, default=str).encode())
         await self.client.connect()
         first = (await self.client.ask("reset", {"seed": int(seed)}))["observation"]
-        self.first_observation = first  # `check` compares it between episodes, hidden fields too.
+        # Preflight compares attributes between episodes, so this exposes hidden fields to it.
+        self.first_observation = first
         known = {**schema["observation"].get("properties", {}), **first}
         for name in self.observation_fields or ():
             if name not in known:
@@ -66,6 +78,7 @@ class OpenEnv(Env):
         await self.client.close()
 
     def _instruction(self, action: dict[str, Any]) -> str:
+        """Return the text that tells the model how to write an action of this schema."""
         fields = {k: v for k, v in action.get("properties", {}).items() if k != "metadata"}
         if self.action_field:
             also_required = {*action.get("required", ())} - {self.action_field}
@@ -76,6 +89,7 @@ class OpenEnv(Env):
         return "" if self.is_mcp else f"Reply with one JSON object of this schema: {shown}"
 
     async def _act(self, action: dict[str, Any]) -> Feedback:
+        """Send an action. If the server rejects it, the model sees the error as its observation."""
         try:
             result = await self.client.ask("step", action)
         except ServerError as error:
@@ -89,6 +103,8 @@ class OpenEnv(Env):
         return Feedback(text or "(no output)", reward, bool(result.get("done")))
 
     def _tool(self, name: str, description: str, input_schema: dict[str, Any]) -> Tool:
+        """Wrap one of the server's MCP tools as a Tool."""
+
         async def call(**arguments: Any) -> Feedback:
             return await self._act({"type": "call_tool", "tool_name": name, "arguments": arguments})
 
@@ -96,7 +112,8 @@ class OpenEnv(Env):
         return Tool({"type": "function", "function": function}, call)
 
     def _text(self, observation: dict[str, Any]) -> str:
-        # Servers put what the group_runner should not see, such as the answer, in metadata.
+        """Render the visible fields of an observation."""
+        # Servers use `metadata` for what the model should not see, such as the answer.
         names = self.observation_fields or [name for name in observation if name != "metadata"]
         shown = {name: observation[name] for name in names if observation.get(name) is not None}
         if len(names) == 1:
@@ -105,6 +122,7 @@ class OpenEnv(Env):
 
 
 def _tool_text(observation: dict[str, Any]) -> str:
+    """Render the result of an MCP tool call. A part that is not text shows only its type."""
     if observation.get("error"):
         return f"Error: {observation['error']['message']}"
     result = observation.get("result")

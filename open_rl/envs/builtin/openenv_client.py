@@ -1,7 +1,7 @@
-"""OpenEnv's WebSocket protocol.
+"""A client for OpenEnv's WebSocket protocol.
 
-The library's own client cannot be installed beside vLLM, since they want different versions of
-`mcp`. It would also replace a lost session with one that was never reset.
+OpenEnv's own client cannot be installed beside vLLM, because the two need different versions of
+`mcp`. That client would also replace a lost session with a new one that was never reset.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ _schemas: dict[str, dict[str, Any]] = {}
 
 
 class ServerError(EnvError):
-    """An error that the server sent, with its code."""
+    """An error message that the server sent. `code` is the server's name for the kind of error."""
 
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
@@ -26,7 +26,7 @@ class ServerError(EnvError):
 
 
 class OpenEnvClient:
-    """One session. A lost connection or a slow answer raises an EnvError."""
+    """Holds one session on a server. A lost connection or a slow answer raises EnvError."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self._url, self._timeout = url, timeout
@@ -34,6 +34,7 @@ class OpenEnvClient:
         self._socket: aiohttp.ClientWebSocketResponse | None = None
 
     async def schema(self) -> dict[str, Any]:
+        """Return the server's action and observation schemas, fetching them once per process."""
         if self._url not in _schemas:
             try:
                 async with self._session().get(f"{self._url}/schema") as response:
@@ -43,7 +44,7 @@ class OpenEnvClient:
         return _schemas[self._url]
 
     async def connect(self) -> None:
-        """Waits until the server has a free session."""
+        """Open a session, retrying until the server has room for one."""
         async with _connect_slots(self._url, asyncio.get_running_loop()):
             while True:
                 url = f"{self._url}/ws"
@@ -52,25 +53,29 @@ class OpenEnvClient:
                 )
                 self._answer = asyncio.create_task(self._socket.receive())
                 try:
-                    await self.ask("state")  # A full server accepts the socket, then says so.
+                    # A full server accepts the socket, and reports that it is full in a message.
+                    await self.ask("state")
                     return
                 except ServerError as error:
+                    # These codes mean that the session is open, but has no state before a reset.
                     if error.code in ("EXECUTION_ERROR", "VALIDATION_ERROR"):
-                        return  # Admitted, but there is no state before a reset.
+                        return
                     if error.code != "CAPACITY_REACHED":
                         raise
                 await self._socket.close()
                 await asyncio.sleep(0.2)
 
     async def ask(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Send one message and return the data of the answer. Raise ServerError for an error."""
         assert self._socket is not None
-        with suppress(ConnectionError):  # It may have details why it closed.
+        with suppress(ConnectionError):
+            # If the server has closed the socket, its reason may still be waiting to be read.
             await self._socket.send_json({"type": kind} | ({} if data is None else {"data": data}))
         done, _ = await asyncio.wait([self._answer], timeout=self._timeout)
         if not done or (message := self._answer.result()).type != aiohttp.WSMsgType.TEXT:
             cause = "the connection is lost" if done else "it passed its `timeout`"
             raise EnvError(f"openenv: {self._url} did not answer: {cause}")
-        # The server's pings are answered only while we listen, and a turn may take minutes.
+        # Keep listening: aiohttp answers pings only in `receive`, and a turn may take minutes.
         self._answer = asyncio.create_task(self._socket.receive())
         if (answer := message.json())["type"] == "error":
             details = answer["data"]
@@ -93,5 +98,5 @@ class OpenEnvClient:
 
 @cache
 def _connect_slots(url: str, loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
-    """Episodes are admitted in order, and only the first few keep asking a full server."""
+    """Return the semaphore that admits episodes in order, so only a few poll a full server."""
     return asyncio.Semaphore(8)

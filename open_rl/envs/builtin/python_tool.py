@@ -1,4 +1,4 @@
-"""A tool with which a policy runs Python in the sandbox."""
+"""The `python` tool, which runs the model's code in the sandbox."""
 
 import os
 import signal
@@ -11,13 +11,16 @@ from open_rl.sandbox.packages import DEFAULT_PACKAGES
 LIMITS = SandboxLimits(seconds=10, wall_seconds=60, output_bytes=1 << 20)
 
 _cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+# This limits how many programs one worker process runs at once.
 _slots = threading.BoundedSemaphore(min(_cores, 32))
 
+# This program runs in the sandbox. It executes the code on its stdin and, like a REPL, prints the
+# value of a final expression. A traceback shows only the model's code.
 _REPL = """
 import _ast, sys
 source = sys.stdin.read()
 sys.stderr = sys.stdout
-sys.stdout.reconfigure(line_buffering=True)  # What it printed before meeting a limit is kept.
+sys.stdout.reconfigure(line_buffering=True)  # This keeps the output if a limit ends the run.
 main = sys.modules["__main__"] = type(sys)("__main__")
 try:
     tree = compile(source, "<code>", "exec", _ast.PyCF_ONLY_AST)
@@ -34,6 +37,7 @@ except BaseException as error:
 """
 
 
+# This text becomes the tool's docstring, which the model sees.
 _DESCRIPTION = """Runs Python code and returns what it prints, and the value of its last expression.
 
 Each call starts afresh, with no network. It has the standard library and these packages: {}.
@@ -44,7 +48,7 @@ Args:
 
 
 def python_with(packages: Sequence[str]) -> Callable[[str], str]:
-    """Make the tool for a sandbox that has these packages besides the default ones."""
+    """Return the tool for a sandbox that has `packages` in addition to the default ones."""
 
     def python(code: str) -> str:
         with _slots:
@@ -60,6 +64,7 @@ python = python_with(())
 
 
 def _ending(result: Result) -> str:
+    """Tell the model how its program ended. Return "" if the program ended normally."""
     if result.limit_met:
         limit = {
             "cpu": f"time limit of {LIMITS.seconds:g} s of CPU",

@@ -1,4 +1,4 @@
-"""Problems from reasoning-gym, generated from each row's seed."""
+"""The `reasoning_gym` environment, which generates a problem from each row's seed."""
 
 import copy
 import decimal
@@ -18,6 +18,7 @@ from open_rl.errors import ConfigError, DataError, OpenRLError, nearest
 
 INSTRUCTION = "Give your final answer, and nothing else, between <answer> and </answer>."
 RUNS_THE_ANSWER = "its scorer runs the model's answer as Python"
+# These tasks are unsafe to score or have a reward that is easy to hack. The value is the reason.
 REFUSED = {
     "intermediate_integration": RUNS_THE_ANSWER,
     "polynomial_multiplication": RUNS_THE_ANSWER,
@@ -27,27 +28,36 @@ REFUSED = {
     "game_of_life_halting": "its scorer gives full marks to any answer",
     "composite": "it may hold tasks that are refused. Mix tasks with a task column instead",
 }
-# Only an answer of this form reaches the scorer.
+# For these tasks, an answer that does not match the pattern gets 0 without reaching the scorer.
 ANSWER_FORMS = {
-    # These pass it to eval, so it must not be able to name a function or raise to a power.
+    # These scorers call `eval`, so an answer must not be able to name a function or take a power.
     "binary_matrix": r"[0-9\s]+",
     "countdown": r"(?!.*[*/]\s*[*/])[-+*/()0-9 ]+",
     "n_queens": r"[Q_\s]+",
     "spiral_matrix": r"[0-9\s]+",
     "string_insertion": r"[A-E]+",
-    # These give full marks to NaN.
+    # These scorers give full marks to NaN.
     "complex_arithmetic": r"[^nN]+",
     "number_sorting": r"[^nN]+",
 }
-# These hold a fixed number of problems. The others make any index from Random(seed + index).
+# These datasets hold a fixed number of problems, so they are built BLOCK problems at a time. The
+# others can generate any index, from Random(seed + index).
 FINITE = {"acre", "gsm_symbolic", "list_functions", "word_ladder"}
 BLOCK = 10
-# These draw from a set of strings, whose order differs between processes.
+# These tasks draw from a set of strings, whose order depends on the process's hash seed.
 HASH_ORDERED = {"isomorphic_strings", "ransom_note"}
+# `_problem` seeds the global random generators, so only one thread may run it at a time.
 _generating = threading.Lock()
 
 
 class ReasoningGym(Env):
+    """Poses one problem, and scores the reply with the task's own scorer.
+
+    :param task: The reasoning-gym task, for rows that have no `task` column.
+    :param config: That task's settings, for rows that have no `config` column.
+    :param partial_credit: If false, any score below 1 becomes 0.
+    """
+
     def __init__(
         self, task: str = "", config: dict[str, Any] | None = None, partial_credit: bool = True
     ) -> None:
@@ -62,7 +72,8 @@ class ReasoningGym(Env):
     def reset(self, row: dict[str, Any]) -> str:
         task = row.get("task") or self.task
         config = row.get("config") or (self.config if task == self.task else None) or {}
-        seed = str(row.get("seed"))  # The cells of a CSV file are text.
+        # The seed is checked as text, because the cells of a CSV file are text.
+        seed = str(row.get("seed"))
         if not seed.isdecimal() or int(seed) >= 2**32:
             raise DataError(f"reasoning_gym: a row needs a seed from 0 to 2^32 - 1, not {seed}")
         with _generating:
@@ -78,7 +89,8 @@ class ReasoningGym(Env):
     def _score(self, answer: str) -> float:
         if not re.fullmatch(self.answer_form, answer, re.DOTALL):
             return 0.0
-        try:  # The group shares the entry, and some scorers play their moves on it.
+        try:
+            # The entry is copied because the group shares it, and some scorers modify it.
             score = float(self.dataset.score_answer(answer, copy.deepcopy(self.entry)))
         except Exception:  # Several scorers raise on an answer that they cannot parse.
             return 0.0
@@ -87,7 +99,8 @@ class ReasoningGym(Env):
 
 @lru_cache(maxsize=256)
 def _problem(task: str, config: bytes, seed: int) -> tuple[Any, dict[str, Any]]:
-    # Some generators use the global random state, or set the precision of decimals.
+    """Return a dataset and its entry for `seed`. `config` is pickled to make it a cache key."""
+    # Some generators use the global random state or set the decimal precision. Both are restored.
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         index = seed % BLOCK if task in FINITE else seed
@@ -104,6 +117,7 @@ def _problem(task: str, config: bytes, seed: int) -> tuple[Any, dict[str, Any]]:
 
 @lru_cache(maxsize=256)
 def _dataset(task: str, config: bytes, seed: int) -> Any:
+    """Build a task's dataset, or raise ConfigError if the task or its config is not usable."""
     from reasoning_gym.factory import DATASETS, create_dataset
 
     if task in REFUSED:

@@ -1,8 +1,9 @@
-"""Makes one episode's calls to its worker, within its time, and carries it past a worker's death.
+"""Sends one episode's calls to an env worker, enforces its time limit, and survives crashes.
 
-Many episodes share a worker, so one crash interrupts them all. Each then moves to another worker,
-where its earlier calls are replayed to rebuild its state. Those that were in a call are suspects,
-and repeat that call in quarantine. An episode is blamed only for a worker that held no other.
+Many episodes share a worker, so one crash interrupts them all. Each of them then moves to another
+worker, where its earlier calls are replayed to rebuild its state. An episode that was in the middle
+of a call is a *suspect*, and repeats that call in a *quarantine* worker, which holds only suspects.
+An episode is blamed for a crash only if its worker never held another episode.
 """
 
 import asyncio
@@ -16,9 +17,9 @@ from open_rl.envs.workers.pool import EnvPool, EnvWorker
 from open_rl.errors import ActorError, EnvError
 from open_rl.system.processes import describe_exit
 
-# For `final_reward` and `close`, however little of an episode's time is left.
+# `final_reward` and `close` get at least this long, even if the episode's time has run out.
 _CLOSING_SECONDS = 5.0
-# A suspect's call may take this long before its worker is checked for being blocked.
+# While a suspect's call runs, its worker is checked this often for a blocked event loop.
 _QUARANTINE_SECONDS = 2.0
 _numbers = itertools.count()
 
@@ -28,35 +29,40 @@ class _Interrupted(Exception):
 
 
 class EnvHandle:
-    """A call raises TimeoutError once the episode's time is spent."""
+    """The rollout process's handle on one episode's session in an env worker.
+
+    A call raises TimeoutError once the episode has used up `rollout.max_seconds`, and EnvError if
+    the user's code fails.
+    """
 
     def __init__(self, pool: EnvPool) -> None:
         self._pool, self._number = pool, next(_numbers)
         self._max_seconds = self._seconds_left = pool.settings.max_seconds
         self._worker: EnvWorker | None = None
         self._is_suspect = False
-        # The calls that made the session's state, each with a hash of its result.
+        # These are the calls to replay after a crash, each with a hash of its result.
         self._history: list[tuple[tuple[Any, ...], int]] = []
-        # The episode's state was lost with a worker, and a replay did not rebuild it.
+        # This is set if a replay fails to rebuild the state, so the episode must be sampled anew.
         self.must_restart = False
 
     @property
     def opening(self) -> int | None:
-        """A hash of what the env began the episode with."""
+        """A hash of the session's first result, or None if the session never opened."""
         return self._history[0][1] if self._history else None
 
     async def act(self, method: str, *args: Any) -> Any:
+        """Call a method of the session. All calls but `open` use up the episode's time."""
         message = ("act", self._number, method, *args)
         result, seconds = await self._call(message, self._seconds_left)
         if method != "open":
             self._seconds_left -= seconds
-        # Listed tools keep no episode's state.
+        # The config's tools keep no state, so without an env only `open` needs to be replayed.
         if method == "open" or self._pool.settings.env.name:
             self._history.append((message, hash(repr(result))))
         return result
 
     async def close(self, failed: bool) -> float | None:
-        """Return the final reward."""
+        """Close the session and return its final reward. A `failed` episode asks for none."""
         if failed and not (self._worker and self._worker.alive):
             return None
         stuck, seconds = True, max(self._seconds_left, _CLOSING_SECONDS)
@@ -73,12 +79,16 @@ class EnvHandle:
         return reward
 
     async def leave(self) -> None:
+        """Give up the episode's place in its worker."""
         if worker := self._worker:
             self._worker = None
             await self._pool.leave(worker)
 
     async def _call(self, message: tuple[Any, ...], seconds: float) -> tuple[Any, float]:
-        """Return the result, and the time of the one attempt that gave it."""
+        """Make a call, moving to another worker and retrying after each crash.
+
+        Return the result, and the seconds that the successful attempt took.
+        """
         crashed = None
         while True:
             try:
@@ -93,9 +103,11 @@ class EnvHandle:
                 raise
 
     async def _move(self, crashed: EnvWorker | None) -> None:
+        """Join a worker and replay the history there. `crashed` is one that died mid-call."""
         await self.leave()
         self._worker, self._is_suspect = await self._pool.join(crashed), crashed is not None
-        try:  # An import takes none of the episode's time.
+        try:
+            # The worker's imports do not count against the episode's time.
             await asyncio.wrap_future(self._worker.started)
         except (EnvError, ActorError, RuntimeError) as error:
             await asyncio.to_thread(self._worker.stop)
@@ -108,7 +120,7 @@ class EnvHandle:
             raise EnvError("its process died, and a replay of the episode gave other results")
 
     async def _replay(self) -> bool:
-        """Return whether each earlier call has the result that it had before."""
+        """Repeat the earlier calls, and return whether each gives the same result as before."""
         with suppress(EnvError, TimeoutError):
             for message, expected in self._history:
                 if hash(repr(await self._attempt(message, self._max_seconds))) != expected:
@@ -117,12 +129,14 @@ class EnvHandle:
         return False
 
     async def _attempt(self, message: tuple[Any, ...], seconds: float) -> Any:
+        """Make a call once. Raise _Interrupted if the worker dies and the culprit is unknown."""
         worker = self._worker
         assert worker is not None
         call, start = asyncio.ensure_future(worker.call(*message)), time.monotonic()
         try:
             while not call.done():
-                # An `open` may be queueing for a server, so its time restarts as others finish.
+                # An `open` may be waiting for a free session on a server, so its clock restarts
+                # whenever another episode finishes.
                 since = max(start, self._pool.last_finish) if message[2] == "open" else start
                 if (left := since + seconds - time.monotonic()) <= 0:
                     if await worker.stop_if_blocked() and worker.total_episodes > 1:
@@ -142,12 +156,14 @@ class EnvHandle:
         except RuntimeError as error:
             raise EnvError(str(error)) from None
         finally:
+            # Retrieve any error that came too late to matter, or asyncio would log it.
             if not call.cancel():
-                call.exception()  # Or asyncio would log an error that came too late to matter.
+                call.exception()
 
 
 @asynccontextmanager
 async def open_env_handle(pool: EnvPool) -> AsyncIterator[EnvHandle]:
+    """Yield a handle for one episode, once fewer than `env.max_episodes` are running."""
     async with pool.episode_slots:
         handle = EnvHandle(pool)
         try:

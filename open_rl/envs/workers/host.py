@@ -1,4 +1,4 @@
-"""The worker process that holds users' environments and tools, and many episodes of them."""
+"""The object inside each env worker, which loads the user's code and holds its sessions."""
 
 import asyncio
 import inspect
@@ -32,6 +32,8 @@ _BUILTIN = {
 
 
 class SessionHost:
+    """Holds a session for each episode in this process, and routes calls by episode number."""
+
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
         self._tools = [_load(name, "tools") for name in settings.tools]
@@ -49,17 +51,19 @@ class SessionHost:
         self._running: dict[int, asyncio.Task[Any] | None] = {}
 
     def describe(self) -> tuple[list[dict[str, Any]], list[str] | None]:
-        """The schemas of the tools, and for an agent loop, the names of its parameters."""
+        """Return the tools' schemas, and the agent loop's parameter names or None for an Env."""
         parameters = list(inspect.signature(self._env).parameters) if self._is_loop else None
         return [tool_schema(tool) for tool in by_name(self._tools).values()], parameters
 
     def keep_tokenizer(self, tokenizer: Any) -> None:
+        """Store the tokenizer for an agent loop that takes one."""
         self._tokenizer = tokenizer
 
     async def ping(self) -> None:
-        """Being async, this is answered only while no episode blocks the event loop."""
+        """Do nothing. This method is async, so it returns only if the event loop is not blocked."""
 
     async def act(self, episode: int, method: str, *args: Any) -> Any:
+        """Call a method of an episode's session. "open" and "probe" create the session first."""
         if method in ("open", "probe"):
             build = partial(self._env, **self._settings.env.options)
             if self._is_loop:
@@ -74,7 +78,7 @@ class SessionHost:
         return await _guarded(work)
 
     async def close(self, episode: int, failed: bool) -> tuple[float | None, bool]:
-        """The final reward, and whether a thread of the episode is still running."""
+        """End a session. Return its final reward, and whether it left a thread running."""
         if (running := self._running.pop(episode)) and running.cancel():
             await asyncio.wait([running])
         session = self._sessions.pop(episode)
@@ -88,10 +92,12 @@ def _load(name: str, key: str) -> Any:
 
 
 async def _guarded(work: Any) -> Any:
+    """Await `work`, and turn any failure into an EnvError whose message has a bounded length."""
     try:
         return await work
     except OpenRLError as error:
         cause = str(error)
-    except BaseException as error:  # Let out of a task, sys.exit would end every episode here.
+    # If SystemExit escaped this task, it would end every episode in the worker.
+    except BaseException as error:
         cause = user_code.describe(error)
     raise EnvError(cut_text(cause, MAX_ERROR_CHARACTERS))

@@ -1,4 +1,4 @@
-"""Starts and stops the worker processes that hold environments and tools."""
+"""Starts and stops the env workers, and assigns episodes to them."""
 
 import asyncio
 import itertools
@@ -9,32 +9,35 @@ from open_rl.envs.settings import EnvSettings
 from open_rl.errors import ActorError
 from open_rl.system.worker import Worker
 
-# The episodes that were in a call when a worker died are split among so many quarantine workers.
+# The episodes that were in a call when a worker died are split among this many new workers.
 _QUARANTINE_SPLIT = 4
 _MAX_QUARANTINE_WORKERS = 16
 _PING_SECONDS = 2.0
 
 
 class EnvWorker(Worker):
-    """One process, with counts of the episodes that it holds and that it has ever held."""
+    """One env worker process, as the rollout process sees it. The process runs a SessionHost."""
 
     def __init__(self, settings: EnvSettings, tokenizer: Any) -> None:
-        # So that a problem built from a set is the same in every worker, and after a resume.
+        # With a fixed hash seed, a problem drawn from a set is the same in every worker and run.
         env = {"PYTHONHASHSEED": "0"}
         super().__init__("environment", "open_rl.envs.workers.host:SessionHost", settings, env=env)
         if tokenizer is not None:
             self.submit("keep_tokenizer", tokenizer)
+        # These count the episodes that the worker holds now, and those that it has ever held.
         self.episodes = self.total_episodes = 0
-        # A thread of an episode that has ended is still running in it.
+        # If a finished episode left a thread running, the worker is given no new episodes.
         self.has_stuck_thread = False
+        # After a crash, this counter deals the interrupted episodes out to quarantine workers.
         self.suspects = itertools.count()
         self._ping: asyncio.Future[None] | None = None
 
     async def call(self, method: str, *args: Any) -> Any:
+        """Call a method of the process's SessionHost."""
         return await asyncio.wrap_future(self.submit(method, *args))
 
     async def stop_if_blocked(self) -> bool:
-        """Kill the process if its event loop does not answer. Return whether it is dead."""
+        """Kill the process if its event loop does not answer a ping. Return whether it is dead."""
         if self._ping is None or self._ping.done():
             self._ping = asyncio.ensure_future(self._answer_or_stop())
         await asyncio.shield(self._ping)
@@ -48,11 +51,16 @@ class EnvWorker(Worker):
 
 
 class EnvPool:
-    """New episodes share `env.workers` workers. Any other stops after its last episode."""
+    """Keeps `env.workers` shared workers running, and gives each new episode the least busy.
+
+    Any other worker, whether it is a quarantine or has a stuck thread, is stopped when its last
+    episode leaves.
+    """
 
     def __init__(self, settings: EnvSettings) -> None:
         self.settings = settings
         self.episode_slots = asyncio.Semaphore(settings.env.max_episodes)
+        # This is the monotonic time at which an episode last finished within its time limit.
         self.last_finish = 0.0
         self._running: set[EnvWorker] = set()
         self._shared: list[EnvWorker] = []
@@ -61,24 +69,26 @@ class EnvPool:
         self._tokenizer: Any = None
 
     async def describe(self, tokenizer: Any) -> tuple[list[dict[str, Any]], bool]:
-        """The schemas of the tools, and whether the env is an agent loop."""
+        """Start the workers. Return the tools' schemas, and whether the env is an agent loop."""
         worker = self._least_busy()
         await asyncio.wrap_future(worker.started)
         schemas, parameters = await worker.call("describe")
-        if "tokenizer" in (parameters or ()):  # It costs each worker the import of transformers.
+        # The tokenizer is sent only on demand, because loading it imports transformers.
+        if "tokenizer" in (parameters or ()):
             self._tokenizer = tokenizer
             for worker in self._shared:
                 await worker.call("keep_tokenizer", tokenizer)
         return schemas, parameters is not None
 
     async def join(self, crashed: EnvWorker | None = None) -> EnvWorker:
-        """Give an episode a worker: a quarantine worker if it was in a call when `crashed` died."""
+        """Assign an episode a worker: a quarantine one if it was in a call when `crashed` died."""
         worker = await self._quarantine(crashed) if crashed else self._least_busy()
         worker.episodes += 1
         worker.total_episodes += 1
         return worker
 
     async def leave(self, worker: EnvWorker) -> None:
+        """Take an episode off a worker, and stop the worker if it is now empty and not shared."""
         worker.episodes -= 1
         self._shared = [w for w in self._shared if w.alive and not w.has_stuck_thread]
         if worker not in self._shared and not worker.episodes:
@@ -92,13 +102,17 @@ class EnvPool:
             worker.stop()
 
     def _least_busy(self) -> EnvWorker:
+        """Replace any shared worker that has died, and return the one with the fewest episodes."""
         self._shared = [worker for worker in self._shared if worker.alive]
         while len(self._shared) < self.settings.env.workers:
             self._shared.append(self._start())
         return min(self._shared, key=lambda worker: worker.episodes)
 
     async def _quarantine(self, crashed: EnvWorker) -> EnvWorker:
-        """Each crash splits its suspects further, until the one at fault has a worker to itself."""
+        """Return the quarantine worker for the next suspect of a crash.
+
+        Each further crash splits the suspects again, until the culprit has a worker to itself.
+        """
         key = (crashed, next(crashed.suspects) % _QUARANTINE_SPLIT)
         while key not in self._quarantines and len(self._quarantines) >= _MAX_QUARANTINE_WORKERS:
             self._worker_stopped.clear()

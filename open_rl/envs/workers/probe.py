@@ -1,4 +1,4 @@
-"""Records how an episode begins, so that `check` can compare episodes of one row."""
+"""Records how an episode begins, so that preflight can compare the episodes of one row."""
 
 import pickle
 import random
@@ -14,26 +14,35 @@ from open_rl.envs.workers.agent_loop import LoopSession
 from open_rl.envs.workers.session import EnvSession
 from open_rl.run.preflight.rewardless import why_env_never_rewards, why_loop_never_rewards
 
+# Every probe sends these replies, so that the env's responses can be compared.
 _REPLIES = ("5", "42", "a")
-# Ids, times and paths differ between episodes of the same problem.
+# This matches ids, times, floats and paths, such as 3f2a9c1e, 12:30 and /tmp/x. They may differ
+# between episodes of the same problem.
 _INCIDENTAL = re.compile(r"[0-9a-f][0-9a-f-]{7,}|\d+[.:]\d[\d.:]*|(?<!\w)/[\w./-]+")
 
 
 @dataclass
 class Probe:
-    # What `reset` returned with the env's tools, or the first request of an agent loop.
+    """The evidence from one probed episode, which `run.preflight.envs` compares."""
+
+    # This is the repr of the env's opening messages and tools, or of an agent loop's first request.
     opening: str
+    # If the source code shows that no reward can ever be given, this is the reason.
     why_no_reward: str | None
-    # Hashes of the env's plain attributes after `reset`, by name.
+    # These are hashes of the env's plain attributes after `reset`, by name.
     state: dict[str, int] = field(default_factory=dict)
-    # A hash of the global random generators after `reset`, or None if it did not use them.
+    # This is a hash of the global random generators after `reset`, or None if they were not used.
     random_state: int | None = None
-    # A hash of the env's answers to the same few replies.
+    # This is a hash of the env's responses to `_REPLIES`.
     answers: int = 0
 
 
 async def probe(session: EnvSession | LoopSession, *arguments: Any) -> Probe:
-    """Open a session with these arguments. This runs in the host, with no other episode."""
+    """Open a session with these arguments, and record how it begins.
+
+    This runs in an env worker that holds no other episode, so any use of the global random
+    generators is this session's.
+    """
     before = _random_state()
     opening = repr(await session.open(*arguments))
     if isinstance(session, LoopSession):
@@ -54,7 +63,7 @@ async def probe(session: EnvSession | LoopSession, *arguments: Any) -> Probe:
 
 
 class _PlainRepr(reprlib.Repr):
-    """Shows a bounded part of whole numbers, text and containers, and no other object."""
+    """Shows a bounded part of integers, text, arrays and containers, and hides other objects."""
 
     def __init__(self) -> None:
         super().__init__(maxlevel=3, maxstring=2000)
@@ -67,6 +76,7 @@ class _PlainRepr(reprlib.Repr):
 
 
 def _stable_hash(text: str) -> int:
+    """Hash a text without its ids, times, floats and paths."""
     return hash(_INCIDENTAL.sub("", text))
 
 

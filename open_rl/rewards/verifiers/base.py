@@ -1,4 +1,4 @@
-"""What every built-in verifier has in common."""
+"""The interface that every verifier implements."""
 
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
@@ -14,39 +14,43 @@ Row = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Reply:
-    """The last turn of an episode. Where the prompt opened a reasoning block, `text` does too."""
+    """An episode's last turn. `text` begins with <think> if the prompt opened that block."""
 
     text: str
     prompt: Prompt = ""
-    # The length of the whole episode after its prompt, and the limit on that, where known.
+    # These are the episode's length after its prompt and the limit on it, or None where unknown.
     tokens: int | None = None
     max_tokens: int | None = None
-    # Whether `text` ends at a limit on tokens, so that the model had more to say.
+    # The turn ended at a limit on tokens, so the model had more to say.
     cut_off: bool = False
 
     @property
     def answer(self) -> str:
+        """The text after the reasoning block. It is empty if that block was never closed."""
         return after_reasoning(self.text)
 
 
 class Verifier(Section):
-    """Its fields are the reward's `options`. It judges one reply per call, in a worker process."""
+    """Judges one reply per call, in a worker process. Its fields are the reward's `options`."""
 
-    # Seconds until a call is killed, unless the config sets a `timeout`.
+    # A call is killed after this many seconds, unless the config sets a `timeout`.
     default_timeout: ClassVar[float] = 5.0
-    # Whether a reward of 0 means a wrong answer.
+    # This is true if 0 means a wrong answer, and false if the verifier grades only the form.
     judges_answer: ClassVar[bool] = True
 
     def prepare(self) -> None:
-        """Runs once in each worker, outside any time limit. A RewardError refuses the run."""
+        """Do slow setup once per worker, outside any timeout. A RewardError refuses the run."""
 
     def problem(self, row: Row) -> str | None:
-        """Why no reply to this row could be judged. It sees every row, so it must be cheap."""
+        """Return the reason why no reply to this row could be judged, or None.
+
+        This is called on every row of the dataset, so it must be cheap.
+        """
         if not self.judges_answer or reference_answers(row):
             return None
         cause = f"none of {', '.join(ANSWER_COLUMNS)} has text or a number"
         return f"no answer to check against: {cause}"
 
     def judge(self, reply: Reply, row: Row) -> Score | Awaitable[Score]:
-        """May be async. An exception counts as a failure of the verifier, and abstains."""
+        """Score one reply. This may be async. If it raises, the reply gets no reward."""
         raise NotImplementedError

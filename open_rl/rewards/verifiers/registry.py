@@ -1,4 +1,4 @@
-"""The built-in verifiers by name, and by the name of a row's `dataset`."""
+"""Finds a verifier by its name in the config, or by the `dataset` column of a row."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,8 @@ VERIFIERS: dict[str, type[Verifier]] = {
     "overlong": Overlong,
 }
 
-# Those that need no options under their own names, then open-instruct's names for them.
+# `reward: auto` picks a verifier from this table. A dataset may have the name of a verifier that
+# judges answers without any options, or one of open-instruct's names.
 VERIFIER_OF_DATASET = {name: name for name in ("math", "exact", "choice", "f1", "code")} | {
     "gsm8k": "math",
     "strict_math": "math",
@@ -36,7 +37,10 @@ VERIFIER_OF_DATASET = {name: name for name in ("math", "exact", "choice", "f1", 
 
 
 def build_verifier(config: RewardConfig, packages: Sequence[str] = ()) -> Verifier | None:
-    """None for a user's function. The `code` reward gets `packages` besides its own."""
+    """Return the verifier that a reward names, or None if the reward is a user's function.
+
+    The `code` verifier gets `packages` in addition to those in its own options.
+    """
     if config.name not in VERIFIERS:
         return None
     place = f"the options of reward {config.name}"

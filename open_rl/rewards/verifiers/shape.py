@@ -1,4 +1,4 @@
-"""Rewards for the shape of a reply, whatever it says."""
+"""The `format` and `overlong` rewards, which grade a reply's form and ignore its meaning."""
 
 import re
 
@@ -11,11 +11,13 @@ from open_rl.types import Score
 
 
 class Format(Verifier):
-    """1 for one closed reasoning block and then an answer."""
+    """Gives 1 if the reply is one closed reasoning block followed by an answer."""
 
     judges_answer = False
 
+    # If this regular expression is set, the whole answer must match it.
     pattern: str | None = None
+    # If this is false, a reply with no reasoning block passes too.
     require_reasoning: bool = True
 
     @field_validator("pattern")
@@ -38,10 +40,11 @@ class Format(Verifier):
 
 
 class Overlong(Verifier):
-    """DAPO's soft penalty: from 0 down to -1 over the last `buffer` tokens before the limit."""
+    """Gives DAPO's length penalty, which falls from 0 to -1 over the last `buffer` tokens."""
 
     judges_answer = False
 
+    # By default, the buffer is a fifth of the limit, and the limit is the rollout's own.
     buffer: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
 

@@ -1,4 +1,4 @@
-"""Verifiers that compare a reply with the reference as text."""
+"""The `exact` and `f1` rewards, which compare a reply with the reference as text."""
 
 import re
 import string
@@ -12,14 +12,14 @@ from open_rl.types import Score
 
 
 class Exact(Verifier):
-    """1 if the reply is an accepted answer, apart from white space, and was not cut off."""
+    """Gives 1 if the stripped answer equals a reference, and the reply was not cut off."""
 
     def judge(self, reply: Reply, row: Row) -> Score:
         return Score(float(not reply.cut_off and reply.answer.strip() in reference_answers(row)))
 
 
 class F1(Verifier):
-    """SQuAD's token F1 with the accepted answer that the reply is closest to."""
+    """Gives SQuAD's F1 between the words of the answer and those of the closest reference."""
 
     def problem(self, row: Row) -> str | None:
         if any(_tokens(answer) for answer in accepted_answers(row)):
@@ -27,31 +27,35 @@ class F1(Verifier):
         return super().problem(row) or "the answer has no words to compare"
 
     def judge(self, reply: Reply, row: Row) -> Score:
-        # The whole reply is the answer, so one that was cut off has not given it yet.
+        # The whole reply is the answer, so a reply that was cut off has no complete answer.
         tokens = _tokens("" if reply.cut_off else reply.answer)
         return Score(max(_f1(tokens, _tokens(answer)) for answer in accepted_answers(row)))
 
 
 def accepted_answers(row: Row) -> list[str]:
+    """Return a row's references, also reading a list written as text and SQuAD's `answers`."""
     answers = reference_answers(row)
     listed = decoded(answers[0] if len(answers) == 1 else answers or column(row, "answers"))
-    if isinstance(listed, dict):  # As in SQuAD.
+    # SQuAD stores its answers as {"text": [...], "answer_start": [...]}.
+    if isinstance(listed, dict):
         listed = listed.get("text")
     return reference_answers({"answer": listed}) if isinstance(listed, list | str) else answers
 
 
 _ARTICLES = {"a", "an", "the"}
-# Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
+# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so each character counts as a word.
 _UNSPACED = re.compile(
     r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]"
 )
-# A minus sign and a decimal point are part of their number.
+# This matches any non-alphanumeric character but a number's sign or decimal point, as in -1.5.
 _PUNCTUATION = re.compile(r"(?!(?<!\w)-\d|(?<=\d)\.\d)[\W_]")
 
 
 def _tokens(text: str) -> Counter[str]:
+    """Count the words of a text, ignoring case and punctuation."""
+
     def drop(found: re.Match[str]) -> str:
-        # Indic vowel signs are not \w, and must stay.
+        # The pattern also matches spaces and Indic vowel signs, which must stay.
         is_punctuation = found[0] in string.punctuation or unicodedata.category(found[0])[0] == "P"
         return "" if is_punctuation else found[0]
 
@@ -60,7 +64,8 @@ def _tokens(text: str) -> Counter[str]:
 
 
 def _f1(reply: Counter[str], reference: Counter[str]) -> float:
-    if not reference.keys() <= _ARTICLES:  # Or nothing would be left of the answer "A".
+    # Articles are dropped, unless that would leave nothing of a reference such as "A".
+    if not reference.keys() <= _ARTICLES:
         reply, reference = (
             Counter({word: n for word, n in tokens.items() if word not in _ARTICLES})
             for tokens in (reply, reference)

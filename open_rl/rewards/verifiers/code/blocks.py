@@ -1,4 +1,4 @@
-"""Picks the solution out of a reply, which may also hold drafts, examples and output."""
+"""Finds the solution in a reply, which may also hold drafts, examples and sample output."""
 
 import ast
 import builtins
@@ -8,16 +8,22 @@ from contextlib import suppress
 
 from open_rl.rewards.verifiers.code.rows import AssertTests, parsed
 
+# This splits a line with a Markdown fence into the text before it, its language, and the rest.
 _FENCE = re.compile(r"( *(?=~~~)|.*?(?=```))[`~]+ *([\w+#.-]*)(.*)")
 _PYTHON_TAGS = ("", "py", "py3", "python", "python3")
 _STARTS_AS_CODE = re.compile(r"\n*(?:[ \t]+\S|(?:def|class|import|from) )")
+# This captures the name of a top-level function, class or lambda.
 _DEFINITION = re.compile(r"^(?:(?:async def|def|class) +(\w+)|(\w+) *= *lambda\b)", re.M)
 _READS = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0")
 _WRITES = re.compile(r"\bprint\b|\bstdout\b|\bwrite\(")
 
 
 def script_in(answer: str, cut_off: bool) -> str:
-    """Of the blocks that parse, the last that both reads and prints, or else the longest."""
+    """Return the program to run on tests of stdin and stdout.
+
+    Blocks that parse are preferred. Of those, the program is the last that both reads and prints,
+    preferring one that is tagged as Python, or else the longest.
+    """
     tags, blocks = _blocks(answer, cut_off)
 
     def rank(i: int) -> tuple[bool, bool, bool, int]:
@@ -32,12 +38,16 @@ def script_in(answer: str, cut_off: bool) -> str:
 
     best = max(range(len(blocks)), key=rank)
     script, helpers = textwrap.dedent(blocks[best]), _helpers(blocks[:best])
-    # Compiled apart, it may still begin with an import from __future__.
+    # The script is compiled separately, so it may still begin with an import from __future__.
     return f"{helpers}exec({script!r})" if helpers else script
 
 
 def solution_in(answer: str, cut_off: bool, asserts: AssertTests) -> list[str]:
-    """The sources of source to run, in order, before the tests."""
+    """Return the sources to run, in order, before the asserts.
+
+    The solution is the last of the blocks that define the most names that the tests use. If no
+    block defines any, the reply may be just the body of the function that the prompt began.
+    """
     tested = asserts.entry_point or "\n".join([asserts.setup, *asserts.tests])
     names = set(re.findall(r"\w+", tested)) | ({"Solution"} if asserts.is_leetcode else set())
 
@@ -58,7 +68,10 @@ def solution_in(answer: str, cut_off: bool, asserts: AssertTests) -> list[str]:
 
 
 def _helpers(blocks: list[str]) -> str:
-    """The imports, definitions and constants of earlier blocks. A draft's may fail unnoticed."""
+    """Return code that runs the imports, definitions and constants of earlier blocks.
+
+    Those blocks may be broken drafts, so a statement that fails is skipped.
+    """
     helpers = []
     for block in blocks:
         tree = parsed(textwrap.dedent(block))
@@ -69,7 +82,7 @@ def _helpers(blocks: list[str]) -> str:
             else:
                 name = getattr(node, "name", None)
                 wanted = bool(name) or isinstance(node, ast.Import | ast.ImportFrom)
-            # A draft's `input = sys.stdin.readline` would change what the solution means.
+            # Redefining a builtin, as in a draft's `def input()`, would change the solution.
             if wanted and name not in vars(builtins):
                 with suppress(RecursionError):
                     helpers.append(f"try: exec({ast.unparse(node)!r})\nexcept Exception: pass\n")
@@ -77,9 +90,9 @@ def _helpers(blocks: list[str]) -> str:
 
 
 def _blocks(answer: str, cut_off: bool) -> tuple[list[str], list[str]]:
-    """The tags and texts of the blocks that may be Python.
+    """Return the language tags and the texts of the blocks that may be Python.
 
-    The last need not be closed, unless the reply was cut off and so may have gone on with it.
+    The last block needs no closing fence, unless the reply was cut off in the middle of it.
     """
     before: list[str] = []
     blocks: list[tuple[str, list[str]]] = []
@@ -87,7 +100,7 @@ def _blocks(answer: str, cut_off: bool) -> tuple[list[str], list[str]]:
     for line in answer.replace("\r\n", "\n").split("\n"):
         fence = _FENCE.match(line.rstrip().removesuffix("</answer>"))
         head, tag, rest = fence.groups() if fence else ("", "", "")
-        # A fence begins its line, or ends it.
+        # A fence must either begin its line or end it.
         is_fence = fence and "`" not in rest and not (head.strip() and rest)
         if indent is None:
             if not blocks:
@@ -95,7 +108,7 @@ def _blocks(answer: str, cut_off: bool) -> tuple[list[str], list[str]]:
             if is_fence:
                 indent = " " * (len(head) - len(head.lstrip()))
                 blocks.append((tag.lower(), []))
-        # One that is deeper, or has a tag after text, is in a docstring.
+        # A fence that is indented further, or has both text before it and a tag, is in a docstring.
         elif is_fence and (not tag if head.strip() else len(head) < len(indent) + 4):
             blocks[-1][1].append(head.removeprefix(indent))
             indent = None
@@ -109,7 +122,7 @@ def _blocks(answer: str, cut_off: bool) -> tuple[list[str], list[str]]:
     if cut_off and indent is not None:
         blocks.pop()
     code = [(tag, "\n".join(lines)) for tag, lines in blocks if tag in _PYTHON_TAGS]
-    # Where the prompt opened the fence, the code comes before the reply's first one.
+    # If the prompt opened the fence, the code comes before the reply's first fence.
     if not code or _STARTS_AS_CODE.match(bare):
         code.insert(0, ("", bare))
     return [tag for tag, _ in code], [text for _, text in code]

@@ -1,6 +1,6 @@
 """Calls a solution with JSON arguments and checks its result, as APPS and LiveCodeBench do.
 
-Runs in the sandbox. `leetcode_builtins` serves the solution, and the rest serves the tests.
+`leetcode_builtins` runs in the solution's sandbox, and the rest runs in the tests' sandbox.
 """
 
 import builtins
@@ -14,23 +14,23 @@ from typing import Any
 
 from open_rl.rewards.verifiers.code.link import local_value
 
-# These judges import each of these modules, and every public name in it. A later one wins a name.
+# Those benchmarks import each of these modules and all its public names. A later name wins.
 _STAR_IMPORTED = (
     "typing string re datetime collections heapq bisect copy math random statistics itertools "
     "functools operator io sys json"
 )
 _IMPORTED = "fractions time"
-# LeetCode's data is rounded to five places, so a tighter bound would fail exact results.
+# LeetCode's expected values are rounded to five places, so a tighter bound would fail exact ones.
 _ABSOLUTE_ERROR = 1e-5
 _RELATIVE_ERROR = 1e-6
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 
 
 def leetcode_builtins() -> dict[str, Any]:
-    """Python's builtins, and the names that a judge provides without an import.
+    """Return Python's builtins, plus the names that LeetCode provides without an import.
 
-    As builtins, the names are not attributes of the solution. Otherwise an empty reply would
-    solve a problem that asks for `gcd`.
+    The names are builtins so that they are not attributes of the solution. Otherwise an empty reply
+    would solve a problem that asks for `gcd`.
     """
     names: dict[str, Any] = {}
     for module in map(__import__, _STAR_IMPORTED.split()):
@@ -43,7 +43,11 @@ def leetcode_builtins() -> dict[str, Any]:
 
 
 class CallChecker:
-    """Calls the method `name` of the solution's class `Solution`, or else its function `name`."""
+    """Calls the method `name` of the solution's class `Solution`, or else its function `name`.
+
+    :param may_be_wrapped: Whether an expected value may be wrapped in a list, as some are in APPS.
+    :param integer_keys: Whether to pass a JSON object such as {"1": 2} as the dict {1: 2}.
+    """
 
     def __init__(self, solution: Any, name: str, may_be_wrapped: bool, integer_keys: bool) -> None:
         self._solution, self._name = solution, name
@@ -51,6 +55,7 @@ class CallChecker:
         self._object_hook = _with_integer_keys if integer_keys else None
 
     def __call__(self, arguments: str, expected: str) -> bool:
+        """Return whether the call gives the expected value. Both parameters are JSON text."""
         is_method = hasattr(getattr(self._solution, "Solution", None), self._name)
         function = getattr(self._solution.Solution() if is_method else self._solution, self._name)
         value = _as_json(function(*json.loads(arguments, object_hook=self._object_hook)))
@@ -65,7 +70,7 @@ def _with_integer_keys(mapping: dict[str, Any]) -> dict[Any, Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """The value as it would be after a trip through JSON, which the expected one has made."""
+    """Convert a result as a trip through JSON would, since the expected value has made one."""
     value = local_value(value)
     if type(value).__module__ == "numpy":
         value = value.tolist()
@@ -90,7 +95,7 @@ def _same(value: Any, expected: Any) -> bool:
 
 def _close(value: Any, expected: Any) -> bool:
     if isinstance(expected, int):
-        # Only rounding noise is allowed. A relative error would pass 10**9 + 1 for 10**9.
+        # Only rounding noise is allowed, because a relative error would pass 10**9 + 1 for 10**9.
         return abs(value - round(value)) < 1e-9 and round(value) == expected
     if math.isnan(expected):
         return math.isnan(value)

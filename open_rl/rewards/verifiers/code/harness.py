@@ -1,6 +1,6 @@
-"""The two programs of a row with asserts: one holds the solution, the other forms the verdict.
+"""The two sandboxed programs that run a row's asserts: the solution's, and the tests'.
 
-Runs in the sandbox.
+Each program reads its job from stdin, and the two talk through a `Link`.
 """
 
 import ast
@@ -16,11 +16,12 @@ from open_rl.rewards.verifiers.code.link import Link, LinkBroken
 
 
 def serve_solution() -> None:
+    """Run the solution's sources, and then serve the tests' requests until they end."""
     sources, is_leetcode = json.load(sys.stdin)
-    # Under another name than __main__, it does not run its own demonstration.
+    # The module is not named __main__, so the solution does not run its own demonstration.
     solution = sys.modules["solution"] = ModuleType("solution")
     if is_leetcode:
-        # Other rows do not load it.
+        # The sandbox has this module only for LeetCode rows.
         from open_rl.rewards.verifiers.code.calls import leetcode_builtins
 
         vars(solution)["__builtins__"] = leetcode_builtins()
@@ -32,8 +33,9 @@ def serve_solution() -> None:
 
 
 def run_tests() -> None:
-    """Prints the share that passed. It crashes only for a fault of the tests."""
+    """Run the tests and print the share that passed. Crash only if the tests are at fault."""
     job = json.load(sys.stdin)
+    # Only the verdict may reach stdout, so whatever the tests print is discarded.
     verdict = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     names = _TestBuiltins(Link(), job["entry_point"], "\n".join([job["setup"], *job["tests"]]))
@@ -45,7 +47,8 @@ def run_tests() -> None:
     if not names.link.used:
         if not isinstance(error, TypeError | AssertionError):
             raise error or ValueError("the tests pass without using the solution")
-        # They ask for a function with the name of a builtin, as MBPP does with `sum`.
+        # The tests failed without using the solution. They may ask for a function that has the name
+        # of a builtin, as MBPP does with `sum`, so they run again with the solution's names first.
         names.solution_first = True
         share, error = _attempt(job, code, names)
     if not share and error is None:
@@ -55,7 +58,7 @@ def run_tests() -> None:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Makes the tests tell when they check something, and defers their imports of the solution."""
+    """Rewrites the tests to record when they check something, and to import the solution lazily."""
 
     def __init__(self, names: "_TestBuiltins") -> None:
         self._names = names
@@ -64,11 +67,11 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.expr):
             return node
         if isinstance(node, ast.ImportFrom) and node.module == "solution":
-            # So an import is no use of the solution, and `*` cannot replace a builtin.
+            # A lazy import does not count as using the solution, and `*` cannot replace a builtin.
             self._names.imported |= {name.asname or name.name: name.name for name in node.names}
             return ast.copy_location(ast.Pass(), node)
         self.generic_visit(node)
-        # An `if` or `try` checks something also when the `raise` within it is not reached.
+        # An `if` or `try` that holds a `raise` is a check, even when the `raise` is not reached.
         if isinstance(node, ast.Assert | ast.If | ast.Try | ast.With | ast.Expr) and any(
             isinstance(part, ast.Assert | ast.Raise)
             or getattr(part, "attr", "").startswith("assert")
@@ -79,7 +82,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 class _TestBuiltins(dict[str, Any]):
-    """The builtins of the tests. The solution supplies only names that nothing else does."""
+    """The builtins of the tests, which fetch a name from the solution if nothing else has it."""
 
     def __init__(self, link: Link, entry_point: str, source: str) -> None:
         super().__init__(__import__=self._import, __build_class__=builtins.__build_class__)
@@ -93,7 +96,7 @@ class _TestBuiltins(dict[str, Any]):
             return getattr(self.link.proxy(0), self.imported[name])
         if name in vars(builtins) and name != self._entry_point and not self.solution_first:
             return vars(builtins)[name]
-        # Tests often count on the solution's `import math`. They get the real one.
+        # Tests often rely on the solution's `import math`. They get the real module instead.
         if name in sys.stdlib_module_names and re.search(rf"\b{name}\.\w", self._source):
             return __import__(name)
         try:
@@ -114,9 +117,10 @@ class _TestBuiltins(dict[str, Any]):
 def _attempt(
     job: dict[str, Any], code: list[CodeType], names: _TestBuiltins
 ) -> tuple[float, BaseException | None]:
+    """Run the setup and the tests once. Return the share that passed, and the first error."""
     setup, *tests = code
     namespace = {"__name__": "__main__", "__builtins__": names}
-    # The helpers that the tests use are the prompt's, whatever the solution did to its copies.
+    # The tests get their own copy of the prompt's helpers, which the solution cannot redefine.
     exec(job["preamble"], namespace)
     namespace.pop(job["entry_point"], None)
     if (error := _failure(setup, namespace)) is not None:
@@ -125,11 +129,12 @@ def _attempt(
     for test in tests:
         names.checked = False
         error = _failure(test, namespace)
-        # A bare `except` in a test also catches the death of the solution.
+        # A test with a bare `except` would otherwise pass after the solution's process has died.
         if names.link.broken:
             return passed / total, LinkBroken()
         passed += error is None and names.checked
-        total -= error is None and not names.checked  # An import or a definition earns nothing.
+        # A test that checks nothing, such as an import or a definition, is not counted.
+        total -= error is None and not names.checked
         first_error = first_error or error
         if error is not None and not job["partial_credit"]:
             break

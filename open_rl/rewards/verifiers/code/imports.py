@@ -1,4 +1,4 @@
-"""Finds the modules that a solution imports and the sandbox lacks."""
+"""Finds the modules that a solution imports but the sandbox lacks, so users can be told."""
 
 import ast
 import sys
@@ -6,18 +6,21 @@ from collections.abc import Collection, Iterator, Sequence
 
 from open_rl.rewards.verifiers.code.rows import parsed
 
-# The key in `Score.extra`. Its value is the names, with a space between them.
+# `Score.extra` holds the missing names under this key, separated by spaces.
 MISSING_IMPORTS = "missing_imports"
-# The names are a model's output, so their number and length are bounded.
+# The names come from a model, so their number and their length are bounded.
 MAX_NAMES = 5
 MAX_NAME_LEN = 40
-# The most names that one launch, or one summary of `open-rl score`, shows.
+# One launch, or one summary of `open-rl score`, shows at most this many names.
 MAX_SHOWN = 20
 _ALWAYS_THERE = sys.stdlib_module_names | {"__main__", "solution"}
 
 
 def missing_imports(sources: Sequence[str], installed: Collection[str]) -> list[str]:
-    """The top-level names, also of imports that are never reached or whose failure is caught."""
+    """Return the top-level modules that the sources import and that are not installed.
+
+    This reads the syntax tree, so it includes imports that never run or whose failure is caught.
+    """
     names = (name.partition(".")[0] for source in sources for name in _imported(source))
     missing = {
         name[:MAX_NAME_LEN]
@@ -39,5 +42,6 @@ def _imported(source: str) -> Iterator[str]:
                 called = getattr(function, "id", None) or getattr(function, "attr", None)
                 if called in ("__import__", "import_module"):
                     yield text
-                elif called == "exec":  # That is how the imports of earlier blocks are run.
+                # `blocks` wraps the imports of earlier blocks in calls of `exec`.
+                elif called == "exec":
                     yield from _imported(text)

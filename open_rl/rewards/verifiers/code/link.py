@@ -1,6 +1,7 @@
-"""Lets tests in one sandbox use a solution in another. Runs in the sandbox, at both ends.
+"""Remote calls that let the tests in one sandbox use a solution in another. Both run this module.
 
-Plain values are copied. Any other object stays at home, and the far side gets a `Proxy`.
+Plain values are copied across as JSON. Any other object stays in its own process, and the other
+side gets a `Proxy` for it. The tests' side treats everything that it receives as untrusted.
 """
 
 import copy
@@ -14,11 +15,13 @@ from typing import Any
 
 from open_rl.rewards.verifiers.code.values import Copier, plain_value
 
+# The sandbox gives each side its end of the socket as this file descriptor.
 _CHANNEL = 3
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _BINARY = {n: getattr(operator, f"__{n}__") for n in _COMPARISONS + _ARITHMETIC + _BITWISE}
+# A Proxy forwards each of these operations to its object, through the matching special method.
 _FORWARDED: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (abs, bool, float, format, hash, int, iter, len, next, repr)},
     **{f.__name__: f for f in (reversed, round, str, getattr, setattr, delattr, copy.copy)},
@@ -31,22 +34,24 @@ _OPERATIONS = {**_BINARY, **_FORWARDED, "value": plain_value, "deepcopy": copy.d
 
 
 class LinkBroken(BaseException):
-    """The other side has ended, or has sent nonsense."""
+    """The other side has exited or sent a bad message. A test's `except Exception` misses this."""
 
 
 class Proxy:
+    """Stands for an object on the other side. Most of its special methods are attached below."""
+
     __slots__ = ("_handle_", "_link_")
     _handle_: int
     _link_: "Link"
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` takes a named tuple for a tuple."""
+        """The type of the object's plain value, so `isinstance` takes a named tuple for a tuple."""
         value = self._link_.ask("value", self)
         return Proxy if value is None else type(value)
 
     def __getattr__(self, name: str) -> Any:
-        # NumPy would trust these hooks with a memory address, or with the result of a comparison.
+        # NumPy would trust these hooks to give a memory address or the result of a comparison.
         if name.startswith("__array_") and name != "__array__":
             raise AttributeError(name)
         return self._link_.ask("getattr", self, name)
@@ -56,7 +61,7 @@ class Proxy:
 
 
 def local_value(thing: Any) -> Any:
-    """The thing itself, or for a `Proxy`, the plain value that it amounts to."""
+    """Return the plain value of a Proxy, or raise TypeError. Return any other object as it is."""
     if type(thing) is not Proxy:
         return thing
     value = thing._link_.ask("value", thing)
@@ -70,12 +75,15 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
+    """Return the Proxy's special method for a binary operator."""
+
     def apply(self: Proxy, other: Any) -> Any:
         ask = self._link_.ask
         if type(other) is Proxy and name in ("eq", "ne"):
             return _equal(self, other) == (name == "eq")
-        # An object that was shown the expected value could claim to equal it, or to lie next to
-        # it. So it has to show its own value, and is only ever scaled by one from this side.
+        # An object that was shown the expected value could claim to equal it or to be close to it.
+        # So the object must give its own value, and the operator is applied on this side. The one
+        # exception is multiplication, as in `2 * vector`.
         if type(other) is Proxy or name == "mul":
             return ask(name, other, self) if reflected else ask(name, self, other)
         value = ask("value", self)
@@ -87,9 +95,10 @@ def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 def _equal(one: Proxy, other: Proxy) -> bool:
+    """Compare two objects on the other side. One that claims to equal anything equals nothing."""
     with suppress(Exception):
         if one._link_.ask("eq", one, object()) or one._link_.ask("eq", other, object()):
-            return False  # Equal to anything, which tells nothing.
+            return False
     return bool(one._link_.ask("eq", one, other))
 
 
@@ -102,13 +111,15 @@ for _name in _ARITHMETIC + _BITWISE:
 
 
 class Link:
-    """One end. Both start with the solution's module as its object 0."""
+    """One end of the connection. The solution's end is given its module, which is object 0."""
 
     def __init__(self, solution: object | None = None) -> None:
         self.used = self.broken = False
         self._holds_tests = solution is None
         self._reader = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
         self._writer = open(_CHANNEL, "wb", closefd=False)  # noqa: SIM115
+        # `_own` lists the local objects that were shared, and a handle is an index into it.
+        # `_handles` finds a handle by an object's id, and `_theirs` holds the other side's objects.
         self._own: list[Any] = []
         self._handles: dict[int, int] = {}
         self._theirs: dict[int, Any] = {}
@@ -117,6 +128,7 @@ class Link:
             self._refer(solution)
 
     def proxy(self, handle: int) -> Any:
+        """Return the one local stand-in for the other side's object with this handle."""
         if handle not in self._theirs:
             self._theirs[handle] = proxy = object.__new__(Proxy)
             object.__setattr__(proxy, "_link_", self)
@@ -124,6 +136,10 @@ class Link:
         return self._theirs[handle]
 
     def ask(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an operation on the other side, and return its result or raise its exception.
+
+        Changes to mutable arguments are copied back. The other side may call back in the meantime.
+        """
         self.used = True
         copier = Copier(self._refer, self._resolve)
         wants_output = self._holds_tests and sys.stdout is not sys.__stdout__
@@ -145,18 +161,19 @@ class Link:
         except Exception as failure:
             self.broken = True
             raise LinkBroken from failure
-        # It would end a loop over test cases early, and so skip them.
+        # A stray StopIteration would end a loop over test cases early, and so skip the rest.
         if isinstance(error, StopIteration) and operation != "next":
             raise RuntimeError("StopIteration outside an iterator")
         raise error
 
     def serve(self) -> None:
-        """Answers until the other side hangs up."""
+        """Answer requests until the other side closes the connection."""
         with suppress(EOFError, ConnectionError):
             while True:
                 self._answer(*self._receive()[1:])
 
     def _answer(self, operation: str, written: Any, wants_output: bool) -> None:
+        """Run one request, and send back its outcome, its changed arguments and its output."""
         copier = Copier(self._refer, self._resolve)
         args, kwargs = copier.read(written)
         given = list(copier.containers)
@@ -174,7 +191,7 @@ class Link:
         self._send([outcome, changed, copier.write(value), printed.getvalue()])
 
     def _check_access(self, operation: str, *args: Any) -> None:
-        """A solution may use what the tests gave it, but not follow it to their frames."""
+        """Let the solution use what the tests gave it, but not reach their frames through it."""
         if not any(id(thing) in self._handles for thing in args[: 1 + (operation in _BINARY)]):
             raise TypeError("not an object of the tests")
         if operation in ("getattr", "setattr", "delattr"):
@@ -184,6 +201,7 @@ class Link:
                 raise AttributeError(name)
 
     def _refer(self, thing: Any) -> list[Any]:
+        """Return the reference that is sent in place of an object that cannot be copied."""
         if type(thing) is Proxy:
             return ["yours", thing._handle_]
         is_error_type = isinstance(thing, type) and issubclass(thing, Exception)
@@ -198,11 +216,13 @@ class Link:
         return ["error", self._handles[id(thing)], thing.__module__, thing.__name__, bases]
 
     def _resolve(self, reference: list[Any]) -> Any:
+        """Return the local object, Proxy or exception class that a received reference names."""
         owner, handle, *description = reference
         if owner == "yours":
             return self._own[handle]
         if owner == "error" and handle not in self._theirs:
-            # `except` needs a real class: the same one if this side has it, or else a likeness.
+            # `except` needs a real class. Use the same class if this side has it, or else make one
+            # with the same name and bases.
             module, name, bases = description
             kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
             if not (isinstance(kind, type) and issubclass(kind, Exception)):
@@ -221,6 +241,7 @@ class Link:
 
 
 def _rebuilt(kind: Any, args: Any, attributes: Any) -> Exception:
+    """Rebuild an exception from the other side, even if its constructor refuses its `args`."""
     if not (isinstance(kind, type) and issubclass(kind, Exception)):
         raise TypeError("not an exception")
     error = kind.__new__(kind)

@@ -1,4 +1,4 @@
-"""Finds the tests in the forms of row that people have."""
+"""Reads a row's tests, in the formats of HumanEval, MBPP, APPS, LiveCodeBench and others."""
 
 import ast
 import json
@@ -13,11 +13,13 @@ from open_rl.data.cells import decoded, is_blank
 from open_rl.errors import DataError
 from open_rl.types import Prompt
 
-# In order of preference.
+# The tests come from the first of these columns that has a value.
 TEST_COLUMNS = ("tests", "test_list", "test", "test_cases", "input_output", "ground_truth")
 _ONE_LINE_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 
+# This matches a JSON object whose first key is an integer, such as {"1": 2}.
 _INTEGER_KEY = re.compile(r'\{\s*"-?\d+"\s*:')
+# This is the setup of the asserts that `_calls` writes.
 _CALL_SETUP = """
 import solution as _solution
 from open_rl.rewards.verifiers.code.calls import CallChecker as _CallChecker
@@ -27,26 +29,28 @@ _returns = _CallChecker(_solution, {!r}, may_be_wrapped={}, integer_keys={})
 
 @dataclass(frozen=True)
 class AssertTests:
+    """Tests that are Python source. `setup` runs once before them."""
+
     tests: list[str]
     setup: str = ""
-    # HumanEval's: the name under test, and the code in the prompt that leads up to its body.
+    # As in HumanEval, these are the name under test and the prompt's code up to that one's body.
     entry_point: str = ""
     preamble: str = ""
-    # Whether the solution is written for a judge such as LeetCode, which imports names for it.
+    # The solution is written for a site such as LeetCode, which imports common names for it.
     is_leetcode: bool = False
-    # A second way to read the tests. The solution may pass them with this in place of `setup`.
+    # If the tests are ambiguous, the solution may pass them with this in place of `setup`.
     other_setup: str = ""
 
 
 @dataclass(frozen=True)
 class StdioTests:
-    """What a program reads, and what it must print."""
+    """Tests of a whole program. Each case is its stdin and the stdout that it must print."""
 
     cases: list[tuple[str, str]]
 
 
 def find_tests(row: Mapping[str, Any], prompt: Prompt = "") -> AssertTests | StdioTests:
-    """Raises a DataError that says why there are none."""
+    """Return a row's tests, or raise a DataError that says why it has no usable ones."""
     row = {name.strip().lower(): cell for name, cell in row.items() if not is_blank(cell)}
     columns = {name: row.get(name) for name in TEST_COLUMNS}
     if isinstance(row.get("reward_model"), dict):
@@ -63,6 +67,7 @@ def find_tests(row: Mapping[str, Any], prompt: Prompt = "") -> AssertTests | Std
 
 
 def parsed(source: str) -> ast.Module | None:
+    """Return the syntax tree of untrusted source, or None if it does not parse."""
     with (
         suppress(SyntaxError, ValueError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),
@@ -72,8 +77,10 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def _tests(value: Any, row: Mapping[str, Any], prompt: Prompt) -> AssertTests | StdioTests:
+    """Read the decoded cell that holds the tests, telling its format from its shape."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
-        value = decoded(value[0])  # open-instruct keeps a list with an entry for each verifier.
+        # open-instruct wraps the tests in a list that has one entry for each verifier.
+        value = decoded(value[0])
     if isinstance(value, str):
         value = [value]
     if isinstance(value, dict):
@@ -92,11 +99,13 @@ def _tests(value: Any, row: Mapping[str, Any], prompt: Prompt) -> AssertTests | 
 
 
 def _asserts(tests: list[str], row: Mapping[str, Any], prompt: Prompt) -> AssertTests:
+    """Read tests that are source code, and refuse those that need unittest or pytest to run."""
     tests = [test.strip() for test in tests if test.strip()]
     text = "\n".join(tests)
     if "assert" not in text and "raise" not in text:
         raise DataError("has no assert")
-    code = _ONE_LINE_STRING.sub("''", text)  # An argument such as 'pytest.ini' needs nothing.
+    # Strings are blanked, so that an argument such as 'pytest.ini' is not taken for using pytest.
+    code = _ONE_LINE_STRING.sub("''", text)
     if "unittest.main" in code or "TestCase)" in code:
         raise DataError("is a unittest suite, whose failures raise nothing; give plain asserts")
     if re.search(r"^[^#\n]*(?:\bpytest\.\w|from pytest )|^[ \t]+def test\w*\(self", code, re.M):
@@ -109,6 +118,7 @@ def _asserts(tests: list[str], row: Mapping[str, Any], prompt: Prompt) -> Assert
     entry_point = row.get("entry_point")
     if not isinstance(entry_point, str):
         return found
+    # HumanEval defines `check(candidate)`, and leaves it to the harness to call it.
     if re.search(r"^def check\(", text, re.M) and not re.search(r"^check\(", text, re.M):
         found = replace(found, tests=[f"{text}\ncheck({entry_point})"])
     preamble = _preamble(str(row.get("prompt"))) or _preamble(prompt)
@@ -117,7 +127,7 @@ def _asserts(tests: list[str], row: Mapping[str, Any], prompt: Prompt) -> Assert
 
 
 def _without_pytest(tests: list[str]) -> list[str]:
-    """Adds a call of each test function that nothing calls, as pytest would."""
+    """Remove `import pytest`, and add a call of each test function that nothing else calls."""
     trees = [parsed(test) or ast.Module([], []) for test in tests]
     used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
     complete = []
@@ -136,7 +146,7 @@ def _without_pytest(tests: list[str]) -> list[str]:
 
 
 def _preamble(prompt: Prompt) -> str:
-    """The code of a prompt, which may be a message, and may have instructions around a fence."""
+    """Return the code in a prompt or its last user message, without the instructions around it."""
     if not isinstance(prompt, str):
         return _preamble(next((m["content"] for m in reversed(prompt) if m["role"] == "user"), ""))
     starts = re.search(r"^(?:def|class|import|from) .*", prompt, re.M | re.S)
@@ -150,6 +160,7 @@ def _preamble(prompt: Prompt) -> str:
 
 
 def _from_columns(value: dict[str, Any]) -> AssertTests | StdioTests:
+    """Read tests in the form of APPS: a dict of `inputs`, `outputs` and perhaps `fn_name`."""
     if isinstance(value.get("input"), str):
         return _pairs([(value["input"], value.get("output"))])
     inputs, outputs = (decoded(value.get(f"{n}s", value.get(n))) for n in ("input", "output"))
@@ -163,6 +174,7 @@ def _from_columns(value: dict[str, Any]) -> AssertTests | StdioTests:
 
 
 def _calls(name: Any, cases: list[tuple[Any, Any]]) -> AssertTests:
+    """Write an assert for each case of arguments and expected result of the function `name`."""
     if not str(name).isidentifier():
         raise DataError(f"has the fn_name {name!r}, which is not a name")
     as_lines = isinstance(cases[0][0], str)  # LiveCodeBench has one JSON value on each line.
@@ -175,7 +187,8 @@ def _calls(name: Any, cases: list[tuple[Any, Any]]) -> AssertTests:
             arguments, expected = json.dumps(arguments), json.dumps(expected)
         tests.append(f"assert _returns({arguments!r}, {expected!r})")
         has_integer_keys |= bool(_INTEGER_KEY.search(arguments))
-    # APPS wraps some expected values in a list. JSON writes the keys 1 and "1" alike.
+    # APPS wraps some expected values in a list. JSON also writes the keys 1 and "1" alike, so there
+    # is a setup for each meaning.
     setup, with_text_keys = (_CALL_SETUP.format(name, not as_lines, keys) for keys in (True, False))
     other_setup = with_text_keys if has_integer_keys else ""
     return AssertTests(tests, setup, name, is_leetcode=True, other_setup=other_setup)
@@ -194,6 +207,7 @@ def _pairs(cases: list[tuple[Any, Any]]) -> StdioTests:
 
 
 def _as_text(value: Any) -> str | None:
+    """Return a scalar as text, or a list of scalars as lines. Return None for anything else."""
     lines = value if isinstance(value, list) else [value]
     plain = all(isinstance(line, str | int | float) for line in lines)
     return "\n".join(map(str, lines)) if plain else None

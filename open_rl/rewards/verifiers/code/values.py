@@ -1,6 +1,7 @@
-"""Writes values as JSON for the other side of the sandbox wall, and reads them back.
+"""Encodes values as JSON for the other sandbox, and decodes them. Both sandboxes run this module.
 
-Not pickle: whatever a solution sends, reading it gives only plain data. Runs in the sandbox.
+Pickle would let a solution run code in the tests' process. Decoding this format gives only plain
+data, and references to objects that stay on the other side.
 """
 
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _MUTABLE = (Counter, OrderedDict, defaultdict, dict, list, set, deque, bytearray)
-# How to take each immutable type apart, and put it together again.
+# For each immutable type, these two functions take a value apart and put it together again.
 _PARTS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     tuple: (list, lambda *items: items),
     frozenset: (list, lambda *items: frozenset(items)),
@@ -33,8 +34,11 @@ PLAIN_TYPES = {kind.__name__: kind for kind in (*_MUTABLE, *_PARTS, *_SCALARS)}
 
 
 class Copier:
-    """For one call and its reply. Both sides number the containers of a call alike, so that
-    a change in place, or an argument that comes back, reaches the caller's own object.
+    """Encodes and decodes the values of one call and its response.
+
+    Both sides number the call's mutable containers in the same order. That lets a change in place
+    reach the caller's own object, and lets an argument that is returned keep its identity. `refer`
+    and `resolve` encode and decode the objects that cannot be copied.
     """
 
     def __init__(self, refer: Callable[[Any], Any], resolve: Callable[[Any], Any]) -> None:
@@ -43,6 +47,7 @@ class Copier:
         self._numbers: dict[int, int] = {}
 
     def write(self, value: Any) -> Any:
+        """Encode a value. A scalar stands for itself, and anything else becomes [tag, body]."""
         kind = type(value)
         if kind in _SCALARS:
             return value
@@ -63,6 +68,7 @@ class Copier:
         return ["other", self._refer(value)]
 
     def read(self, written: Any) -> Any:
+        """Decode what the other side's `write` returned."""
         if not isinstance(written, list):
             return written
         tag, body = written
@@ -86,6 +92,7 @@ class Copier:
         return container
 
     def contents(self, container: Any) -> list[Any]:
+        """Encode a mutable container's items as a flat list. A dict alternates keys and values."""
         items = container.ravel().tolist() if _is_array(container) else container
         if isinstance(container, dict):
             items = [part for pair in container.items() for part in pair]
@@ -94,6 +101,7 @@ class Copier:
         return [item if type(item) in _SCALARS else self.write(item) for item in items]
 
     def refill(self, container: Any, contents: list[Any]) -> None:
+        """Replace a container's items, in place, with what the other side's `contents` returned."""
         items = [self.read(item) if type(item) is list else item for item in contents]
         if _is_array(container):
             if container.flags.writeable:
@@ -126,12 +134,15 @@ def _is_numpy_scalar(value: Any) -> bool:
 
 
 def _has_plain_items(array: Any) -> bool:
-    """Python has no equal of a record or a long double, so those stay where they are."""
+    """Return False for records, long doubles and variable-width strings, which are not copied."""
     return array.dtype.char not in "VTgG"
 
 
 def plain_value(thing: Any) -> Any:
-    """What a named tuple, an IntEnum, a SymPy number or a dict's keys amount to, or else None."""
+    """Return the builtin value that an object amounts to, or None if there is none.
+
+    Named tuples, IntEnums, SymPy numbers and a dict's keys all have such a value.
+    """
     if isinstance(thing, type({}.keys()) | type({}.items())):
         return set(thing)
     if isinstance(thing, str):

@@ -22,22 +22,26 @@ from open_rl.sandbox import SandboxLimits, find_packages, require_sandbox, run, 
 from open_rl.types import Score
 
 _MAX_SECONDS = 60
+# These modules are sent into each sandbox, and loaded there in this order.
 _HARNESS = (values, link, harness)
 _SERVE_SOLUTION = f"from {harness.__name__} import serve_solution; serve_solution()"
 _RUN_TESTS = f"from {harness.__name__} import run_tests; run_tests()"
+# This matches a number that is written as a float, such as 1.5, .5 or 1e-3.
 _REAL = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d{1,4})?|[-+]?\d+[eE][-+]\d{1,4}")
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,999}")
 
 
 class Code(Verifier):
-    # The sandbox keeps its own limits, so this one is met only when the sandbox itself hangs.
+    """Gives 1 if the solution passes every test or, with `partial_credit`, the share passed."""
+
+    # The sandbox enforces its own limits, so this one is reached only if the sandbox hangs.
     default_timeout: ClassVar[float] = SandboxLimits(_MAX_SECONDS).wall + 150
 
-    # CPU time for all the tests of a row together.
+    # This is the CPU time for all the tests of a row together.
     seconds: Annotated[float, Field(gt=0, le=_MAX_SECONDS)] = 10.0
     memory_mb: Annotated[int, Field(ge=64)] = 1024
     partial_credit: bool = False
-    # Installed packages that the sandbox gets besides NumPy and SymPy.
+    # The sandbox gets these installed packages in addition to NumPy and SymPy.
     packages: Annotated[list[Text], BeforeValidator(as_list)] = []  # noqa: RUF012
 
     def prepare(self) -> None:
@@ -70,9 +74,10 @@ class Code(Verifier):
     def _run_each_setup(
         self, sources: list[str], asserts: AssertTests, limits: SandboxLimits
     ) -> float | None:
-        """One reading holds for all the tests, and the second starts with a fresh solution.
+        """Run the tests with `setup` and, unless all pass, `other_setup`. Return the better share.
 
-        If each test had two tries, a solution could answer True and then False.
+        Each run applies one setup to all the tests, with a fresh solution. If each test had two
+        tries instead, a solution could answer True and then False.
         """
         deadline = time.monotonic() + limits.wall
         share = self._run_asserts(sources, asserts, limits)
@@ -85,10 +90,10 @@ class Code(Verifier):
     def _run_asserts(
         self, sources: list[str], asserts: AssertTests, limits: SandboxLimits
     ) -> float | None:
-        """The share of tests passed, or None when time ran out."""
+        """Return the share of the asserts that pass, or None if time ran out."""
         job = json.dumps({**asdict(asserts), "partial_credit": self.partial_credit})
         solution_job = json.dumps([sources, asserts.is_leetcode])
-        # An array can cross either way, so each side preloads what the other imports too.
+        # An array can be sent either way, so each side also preloads what the other imports.
         both_sides = [*sources, asserts.setup, *asserts.tests]
         packages = find_packages(self.packages).preloaded_for(*both_sides)
         modules = (*_HARNESS, calls) if asserts.is_leetcode else _HARNESS
@@ -108,6 +113,7 @@ class Code(Verifier):
         return float(verdict.stdout)
 
     def _run_pairs(self, script: str, pairs: StdioTests, limits: SandboxLimits) -> float | None:
+        """Return the share of the cases with the right output, or None if time ran out."""
         deadline = time.monotonic() + limits.wall
         packages = find_packages(self.packages).preloaded_for(script)
         passed = 0
@@ -126,7 +132,7 @@ class Code(Verifier):
 
 
 def _leetcode_imports(source: str) -> list[str]:
-    """Import the packages that APPS and LeetCode provide, if the solution seems to use them."""
+    """Return imports of the packages that APPS and LeetCode provide, if the solution uses them."""
     lines = ["import numpy as np"] if re.search(r"\bnp\.", source) else []
     if re.search(r"\bSorted(?:List|Dict|Set)\(", source) and "class Sorted" not in source:
         lines.append("from sortedcontainers import SortedDict, SortedList, SortedSet")
@@ -134,6 +140,7 @@ def _leetcode_imports(source: str) -> list[str]:
 
 
 def _same_output(printed: str, expected: str) -> bool:
+    """Compare outputs line by line and word by word, allowing a small error in floats."""
     if (printed := printed.strip()) == (expected := expected.strip()):
         return True
     lines, wanted = printed.splitlines(), expected.splitlines()

@@ -1,4 +1,8 @@
-"""The `math` reward."""
+"""The `math` reward, which takes a reply and a reference answer, and gives 0 or 1.
+
+`spelling` normalises both texts, and `final_answer` finds the reply's answer. `verifier` then
+compares the two, as plain numbers with units (`numbers`) or else as formulas (`expressions`).
+"""
 
 from open_rl.rewards.verifiers.math.verifier import Math
 
