@@ -11,6 +11,7 @@ import tiny
 from open_rl.cli.score import score_file
 from open_rl.config import Config, DataSource, RewardConfig
 from open_rl.envs.builtin.python_tool import python
+from open_rl.envs.settings import EnvSettings
 from open_rl.envs.workers.host import SessionHost
 from open_rl.errors import ConfigError
 from open_rl.rewards.routing import resolve_rewards
@@ -130,7 +131,7 @@ def test_the_configs_packages_reach_the_reward_and_the_tool(site):
     [auto] = resolve_rewards([RewardConfig(name="auto")], [task], config.sandbox.packages)
     score = auto.verifier.judge(Reply("import app\nadd = lambda *_: app.FOUR"), task.columns)
     assert (score.reward, score.extra) == (1, {})
-    host = SessionHost(config)
+    host = SessionHost(EnvSettings(config.env, config.tools, config.sandbox.packages, 60, 4000))
     assert "numpy, sympy, app" in host.describe()[0][0]["function"]["description"]
     assert host._tools[0]("import app; app.FOUR") == "4"
 
