@@ -1,5 +1,6 @@
 import json
 import os
+import pkgutil
 import re
 import shlex
 import subprocess
@@ -259,6 +260,28 @@ def test_a_bad_config_is_refused_without_showing_secrets(
 ):
     printed = launch(scheduler, *ON_BEAKER, override, "--dry-run", status=1)
     assert "ConfigError" in printed and message in printed and "abcdefghij" not in printed
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "beaker"])
+def test_a_job_calls_the_command_and_names_no_module(launch, no_slurm, scheduler):
+    printed = launch(scheduler, *ON_BEAKER, "--dry-run")
+    modules = "|".join(module.name for module in pkgutil.iter_modules([ROOT / "open_rl"]))
+    assert "-m open_rl train" in printed
+    assert not re.findall(rf"open_rl[./](?:{modules})\b|(?:from|import) open_rl", printed)
+
+
+@pytest.mark.parametrize(
+    ("folders", "step"), [([], 0), (["step9", "step10", "step2", "step11-tmp", "stepx"], 10)]
+)
+def test_a_job_script_finds_the_newest_checkpoint(launch, no_slurm, folders, step):
+    run_dir = RunDir(f"runs/{HOSTILE}")
+    script = launch("slurm", f"run_dir={run_dir.path}", "--dry-run")
+    for name in folders:
+        (run_dir.checkpoints / name).mkdir(parents=True)
+        (run_dir.checkpoints / name / ".metadata.json").touch()
+    parts = re.search(r"(?ms)^(checkpoints=.*?)^logs=.*^(saved_step\(\) {.*?^})", script).groups()
+    printed = subprocess.check_output(["/bin/bash", "-c", "".join(parts) + "; saved_step"])
+    assert int(printed) == step == run_dir.newest_step()
 
 
 def test_a_folder_of_another_run_is_refused(launch, no_slurm):

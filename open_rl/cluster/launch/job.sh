@@ -6,9 +6,15 @@ echo "Start $((${SLURM_RESTART_COUNT:-0} + 1)) of job $SLURM_JOB_ID on $SLURM_JO
 frozen=$logs/slurm-$SLURM_JOB_ID.yaml
 printf %s "$config" >"$frozen" || exit
 
+# Print the step of the newest checkpoint, or 0. A queued job can outlive the version of open_rl
+# that wrote it, so this script may depend on the command and the run folder, but on no module.
 saved_step() {
-  "$python" -c 'import sys; from open_rl.storage.run_dir import RunDir
-print(max(RunDir(sys.argv[1]).saved_checkpoints(), default=0))' "$run_dir"
+  local folder newest=0
+  for folder in "$checkpoints"/step*/; do
+    # A checkpoint gets a name of this form only once it is complete.
+    [[ $folder =~ /step([1-9][0-9]*)/$ ]] && ((BASH_REMATCH[1] > newest)) && newest=${BASH_REMATCH[1]}
+  done
+  echo "$newest"
 }
 
 requeue_if_due() {

@@ -48,7 +48,7 @@ def launch(config: Config, run_dir: RunDir, *, dry_run: bool) -> None:
 def write_script(config: Config, run_dir: RunDir, nodes: list[NodeSize]) -> str:
     variables = {
         "workdir": Path.cwd(),
-        "run_dir": run_dir.path.absolute(),
+        "checkpoints": run_dir.checkpoints.absolute(),
         "logs": run_dir.logs.absolute(),
         "python": sys.executable,
         "config": freeze(config),
