@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 SECRET_VARIABLE = "OPEN_RL_SECRET"
-MIDDLEWARE = f"{__name__}.RequireSecret"
+MIDDLEWARE = "open_rl.cluster.guard.RequireSecret"
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 

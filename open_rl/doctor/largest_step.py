@@ -49,11 +49,7 @@ class SimulatedRank:
         if (ranks := len(sizing.placement.rank_nodes)) > 1:
             if sizing.trainer.device == "cuda":
                 torch.cuda.set_device(0)
-            from torch.testing._internal.distributed.fake_pg import FakeStore
-
-            dist.init_process_group(
-                "cpu:fake,cuda:fake", store=FakeStore(), rank=0, world_size=ranks
-            )
+            dist.init_process_group("fake", rank=0, world_size=ranks)
         self._shares_gpu = sizing.transfer == "ipc"
         self.module = _RandomTrainModule(plan.config, plan.model, sizing.trainer)
         self.module.on_attach()

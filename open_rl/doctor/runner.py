@@ -21,6 +21,8 @@ from open_rl.system.terminal import say
 from open_rl.system.worker import Worker
 
 OK, FAILED, SKIPPED = "ok", "FAIL", "skip"
+_HOST = "open_rl.doctor.verdict:CheckHost"
+_NO_GPU = "it needs a GPU"
 # A check takes a minute or two. This limit only ends one that hangs.
 _SECONDS = 900
 _OFFLINE = LOOPBACK_ONLY | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
@@ -41,7 +43,7 @@ class Doctor:
             say(line)
         gpus = torch.cuda.device_count()
         self._check("driver", machine.check_driver)
-        self._check("card", machine.check_gpus, self._obstacle("driver", gpus=gpus))
+        self._check("card", machine.check_gpus, self._obstacle("driver") if gpus else _NO_GPU)
         self._check("compiler", machine.check_compiler)
         self._check("sandbox", machine.check_sandbox)
         self._check_the_loop(gpus, config)
@@ -55,16 +57,16 @@ class Doctor:
 
     def _check_the_loop(self, gpus: int, config: Config | None) -> None:
         broken = self._obstacle("driver", "card", "compiler") if gpus else None
-        no_gpu = broken or self._obstacle(gpus=gpus)
+        no_gpu = broken if gpus else _NO_GPU
         one_gpu = no_gpu or ("it needs two GPUs" if gpus < 2 else None)
-        near = "weights by IPC" if gpus else "weights by file"
-        folder = {name: self._folder / name for name in ("learning", "near", "nccl")}
+        local = "weights by IPC" if gpus else "weights by file"
+        weights, folder = "open_rl.doctor.weights:check_weights", self._folder
         checks: list[tuple[Any, ...]] = [
-            ("learning", broken, f"{__package__}.learning:check_learning", folder["learning"]),
-            (near, broken, f"{__package__}.weights:check_weights", folder["near"], min(gpus, 1)),
-            ("weights by NCCL", one_gpu, f"{__package__}.weights:check_weights", folder["nccl"], 2),
-            ("attention", no_gpu, f"{__package__}.kernels:check_attention"),
-            ("head", broken, f"{__package__}.kernels:check_head"),
+            ("learning", broken, "open_rl.doctor.learning:check_learning", folder / "learning"),
+            (local, broken, weights, folder / "local", min(gpus, 1)),
+            ("weights by NCCL", one_gpu, weights, folder / "nccl", 2),
+            ("attention", no_gpu, "open_rl.doctor.kernels:check_attention"),
+            ("head", broken, "open_rl.doctor.kernels:check_head"),
         ]
         at_once = torch.get_num_threads() // _CORES_PER_CHECK  # This follows a scheduler's limit.
         if not no_gpu:
@@ -79,16 +81,12 @@ class Doctor:
             for worker in self._workers:
                 worker.stop()
         if config:  # This one comes last and alone, because it needs the whole GPU.
-            self.check_in_subprocess(
-                "largest step", broken, f"{__package__}.largest_step:check_largest_step", config
-            )
+            target = "open_rl.doctor.largest_step:check_largest_step"
+            self.check_in_subprocess("largest step", broken, target, config)
 
-    def _obstacle(self, *needed: str, gpus: int = 1) -> str | None:
-        """Return why a check cannot run, if one of those that it needs has failed."""
-        failed = [name for name in needed if name in self._failed]
-        if not gpus:
-            return "it needs a GPU"
-        return f"the {failed[0]} check failed" if failed else None
+    def _obstacle(self, *needed: str) -> str | None:
+        """Return why a check cannot run, if one of the checks that it needs has failed."""
+        return next((f"the {name} check failed" for name in needed if name in self._failed), None)
 
     def check_in_subprocess(self, name: str, obstacle: str | None, target: str, *args: Any) -> None:
         """Report on `target`, a "module:function", unless an obstacle keeps it from running."""
@@ -96,9 +94,7 @@ class Doctor:
 
     def _in_own_process(self, name: str, target: str, *args: Any) -> str:
         log = self._folder / f"{name.replace(' ', '-')}.log"
-        worker = Worker(
-            f"{name} check's", f"{__package__}.verdict:CheckHost", log=log, env=_OFFLINE
-        )
+        worker = Worker(f"{name} check's", _HOST, log=log, env=_OFFLINE)
         self._workers.append(worker)
         try:
             return worker.submit("run", target, *args).result(_SECONDS)
