@@ -66,8 +66,8 @@ def write_run(run: RunDir, mean_reply: int) -> None:
     tokenizer = Tokenizer(models.WordLevel(words, "a"))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(run.description / "tokenizer.json"))
-    charts = (chart for charts in QUESTIONS.values() for chart in charts)
-    names = [name.replace("*", "a") for chart in charts for name in chart.metrics]
+    charts = (chart for charts in QUESTIONS.values() for chart in charts.values())
+    names = [name.replace("*", "a") for chart in charts for name in chart]
     names += [f"logged/{i}" for i in range(OTHER_METRICS)]
     with run.metrics.open("w") as file:
         for step in range(1, CURVE_STEPS + 1):

@@ -40,13 +40,12 @@ class Follower:
         with listener, lock, private_folder() as private:
             threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
             contact = {"host": host, "port": listener.getsockname()[1], "private": str(private)}
-            write_atomically(
-                address_file(folder, number), json.dumps(contact | {"key": self._key}), 0o600
-            )
+            file = address_file(folder, number)
+            write_atomically(file, json.dumps(contact | {"key": self._key}), 0o600)
             try:
                 self._follow(number, timeout)
             finally:
-                address_file(folder, number).unlink(missing_ok=True)
+                file.unlink(missing_ok=True)
                 for child in list(self._children):
                     child.stop()
 

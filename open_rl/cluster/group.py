@@ -102,7 +102,8 @@ def start_ranks(
                 continue
             child = nodes[node].start(Job(arguments, env, logs / f"trainer-{rank}.log"))
             stack.callback(child.stop)
-            watch.add(f"rank {rank}" + (f" on node {node}" if len(nodes) > 1 else ""), child)
+            name = f"rank {rank}" + (f" on node {node}" if len(nodes) > 1 else "")
+            threading.Thread(target=watch.follow, args=(name, child), daemon=True).start()
         stack.callback(watch.over.set)
         try:
             yield
@@ -120,10 +121,7 @@ class _Watch:
         self.failures: list[RankError] = []
         self.failed, self.over = threading.Event(), threading.Event()
 
-    def add(self, name: str, child: Child | RemoteChild) -> None:
-        threading.Thread(target=self._watch, args=(name, child), daemon=True).start()
-
-    def _watch(self, name: str, child: Child | RemoteChild) -> None:
+    def follow(self, name: str, child: Child | RemoteChild) -> None:
         child.ended.wait()
         if child.status == 0 or self.over.is_set():
             return

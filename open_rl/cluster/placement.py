@@ -109,9 +109,8 @@ def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement
             f"{wanted.actors or 1} x {width} for the actors, each within one node"
         )
     firsts = (divmod(start, gpus) for start in free[: wanted.actors])
-    return Placement(
-        "vllm", rank_nodes, tuple(ActorPlacement(n, tuple(range(g, g + width))) for n, g in firsts)
-    )
+    actors = tuple(ActorPlacement(node, tuple(range(gpu, gpu + width))) for node, gpu in firsts)
+    return Placement("vllm", rank_nodes, actors)
 
 
 def _fill(ranks: int, nodes: int, gpus: int) -> tuple[int, ...]:

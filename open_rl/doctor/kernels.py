@@ -54,9 +54,8 @@ def check_head() -> str:
     hidden, weight = wide = [tensor.float().requires_grad_() for tensor in inputs]
     logits = torch.nn.functional.rms_norm(hidden, [width]) @ weight.T / temperature
     exact = torch.distributions.Categorical(logits=logits)
-    expected = _with_gradients(
-        torch.stack([exact.log_prob(labels), exact.entropy()]), wide, upstream
-    )
+    reference = torch.stack([exact.log_prob(labels), exact.entropy()])
+    expected = _with_gradients(reference, wide, upstream)
 
     norm = LayerNormConfig(name=LayerNormType.rms, bias=False)
     head = TargetHead(d_model=width, vocab_size=1, layer_norm=norm, bias=False).to(device)

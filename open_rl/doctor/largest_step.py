@@ -86,9 +86,8 @@ def largest_episodes(plan: Plan, pack_length: int) -> list[Episode]:
     count, rest = divmod(pack_length, plan.longest_trained)
     lengths = [plan.longest_trained] * count + [rest] * (rest > 1)
     rng, vocab_size = np.random.default_rng(0), plan.model.config.vocab_size
-    texts = (
-        rng.integers(vocab_size, size=n) for n in lengths * 2 * plan.config.objective.minibatches
-    )
+    packs = 2 * plan.config.objective.minibatches
+    texts = (rng.integers(vocab_size, size=n) for n in lengths * packs)
     return [Episode(ids[:1], ids[1:], np.full(len(ids) - 1, -np.log(vocab_size))) for ids in texts]
 
 

@@ -21,7 +21,7 @@ def check_learning(folder: Path) -> str:
     if done.returncode:
         ending = "\n".join(done.stderr.strip().splitlines()[-5:])
         raise CheckFailed(f"open-rl train {describe_exit(done.returncode)}:\n{ending}")
-    lines, _ = read_metrics(RunDir(str(folder / "run")).metrics)
+    lines, _ = read_metrics(RunDir(folder / "run").metrics)
     before, after = (lines[step]["eval/test/reward"] or 0.0 for step in (0, max(lines)))
     text = (
         f"held-out reward went from {before:.2f} to {after:.2f} in {max(lines)} steps (at least "

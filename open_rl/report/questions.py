@@ -1,14 +1,6 @@
 """The curves that the report and the workspace show, by the question that they answer."""
 
 import re
-from typing import NamedTuple
-
-
-class Chart(NamedTuple):
-    """In the name of a metric, `*` stands for an eval set, a dataset or a reward."""
-
-    title: str
-    metrics: tuple[str, ...]
 
 
 def pattern_of(metric: str) -> str:
@@ -16,43 +8,39 @@ def pattern_of(metric: str) -> str:
     return re.escape(metric).replace(r"eval/\*", "eval/[^/]+").replace(r"\*", ".+")
 
 
-def _charts(*entries: tuple[str, ...]) -> list[Chart]:
-    return [Chart(title, tuple(metrics)) for title, *metrics in entries]
-
-
 QUESTIONS = {
-    "Is it learning?": _charts(
-        ("Training reward", "reward/mean"),
-        ("Held-out reward", "eval/*/reward"),
-        ("Held-out loss", "eval/*/loss"),
-        ("KL to the teacher", "loss/teacher_kl"),
-        ("Each reward", "reward/*/mean"),
-        ("Reward by dataset", "dataset/*/reward"),
-        ("Groups", "groups/trained", "groups/dropped"),
-        ("Reply length, tokens", "reply/length_mean", "reply/length_max"),
-        ("Turns and tool calls", "episode/turns", "episode/tool_calls", "episode/tool_errors"),
-        ("Retired prompts", "curriculum/retired"),
-    ),
-    "Is it stable?": _charts(
-        ("Loss", "loss/total"),
-        ("Gradient norm", "optim/grad_norm"),
-        ("Entropy", "loss/entropy"),
-        ("KL to the starting model", "loss/kl"),
-        ("Clipped tokens", "loss/clip_fraction"),
-        ("Truncated replies", "reply/truncated_fraction"),
-        ("Reward failures", "reward/errors", "reward/timeouts"),
-        ("Skipped updates", "optim/skipped"),
-    ),
-    "Do trainer and sampler agree?": _charts(
-        ("Mean logprob gap", "parity/logprob_gap_mean"),
-        ("Largest logprob gap", "parity/logprob_gap_max"),
-        ("Staleness, steps", "staleness/mean", "staleness/max"),
-        ("Capped or masked tokens", "loss/capped_fraction"),
-    ),
-    "Where does the time go?": _charts(
-        ("Step, seconds", "time/step", "time/wait_for_rollouts", "time/train"),
-        ("New weights, seconds", "time/weight_update", "time/sampler_paused"),
-        ("Other waits, seconds", "time/eval", "checkpoint/save_duration_s"),
-        ("Trained tokens a second", "tokens/trained_per_second"),
-    ),
+    "Is it learning?": {
+        "Training reward": ["reward/mean"],
+        "Held-out reward": ["eval/*/reward"],
+        "Held-out loss": ["eval/*/loss"],
+        "KL to the teacher": ["loss/teacher_kl"],
+        "Each reward": ["reward/*/mean"],
+        "Reward by dataset": ["dataset/*/reward"],
+        "Groups": ["groups/trained", "groups/dropped"],
+        "Reply length, tokens": ["reply/length_mean", "reply/length_max"],
+        "Turns and tool calls": ["episode/turns", "episode/tool_calls", "episode/tool_errors"],
+        "Retired prompts": ["curriculum/retired"],
+    },
+    "Is it stable?": {
+        "Loss": ["loss/total"],
+        "Gradient norm": ["optim/grad_norm"],
+        "Entropy": ["loss/entropy"],
+        "KL to the starting model": ["loss/kl"],
+        "Clipped tokens": ["loss/clip_fraction"],
+        "Truncated replies": ["reply/truncated_fraction"],
+        "Reward failures": ["reward/errors", "reward/timeouts"],
+        "Skipped updates": ["optim/skipped"],
+    },
+    "Do trainer and sampler agree?": {
+        "Mean logprob gap": ["parity/logprob_gap_mean"],
+        "Largest logprob gap": ["parity/logprob_gap_max"],
+        "Staleness, steps": ["staleness/mean", "staleness/max"],
+        "Capped or masked tokens": ["loss/capped_fraction"],
+    },
+    "Where does the time go?": {
+        "Step, seconds": ["time/step", "time/wait_for_rollouts", "time/train"],
+        "New weights, seconds": ["time/weight_update", "time/sampler_paused"],
+        "Other waits, seconds": ["time/eval", "checkpoint/save_duration_s"],
+        "Trained tokens a second": ["tokens/trained_per_second"],
+    },
 }

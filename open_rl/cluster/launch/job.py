@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 
 import yaml
 
@@ -35,18 +36,16 @@ def with_gpus(config: Config, *, available: bool = True) -> Config:
     """Fixes the GPUs of a node, by default at the fewest that will do, and refuses too few."""
     given = config.resources.gpus_per_node
     *fewer, most = [given] if given is not None else range(1, 9) if available else [0]
-    gpus = next((count for count in fewer if _holds(config, count)), most)
+    for gpus in fewer:
+        with suppress(ConfigError):
+            return _placed(config, gpus)
+    return _placed(config, most)
+
+
+def _placed(config: Config, gpus: int) -> Config:
     place(config.resources, config.sampler, gpus)
     resources = config.resources.model_copy(update={"gpus_per_node": gpus})
     return config.model_copy(update={"resources": resources})
-
-
-def _holds(config: Config, gpus_per_node: int) -> bool:
-    try:
-        place(config.resources, config.sampler, gpus_per_node)
-    except ConfigError:
-        return False
-    return True
 
 
 def job_name(run_dir: RunDir) -> str:

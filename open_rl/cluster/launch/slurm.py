@@ -101,10 +101,8 @@ def _node_sizes(partition: str | None) -> list[NodeSize]:
     """Those of the partition that the job will be in."""
     partition = partition or os.getenv("SBATCH_PARTITION")
     only = [f"--partition={partition}"] if partition else []
-    nodes = []
-    for line in _call_slurm(
-        "sinfo", "--noheader", "--exact", "--format=%P %c %m %G", *only
-    ).splitlines():
+    nodes, table = [], _call_slurm("sinfo", "--noheader", "--exact", "--format=%P %c %m %G", *only)
+    for line in table.splitlines():
         name, cpus, megabytes, resources = line.split(maxsplit=3)
         gpus = re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)", resources)  # As in gpu:h100:8(S:0-1).
         if partition or name.endswith("*"):

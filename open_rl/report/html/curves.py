@@ -31,14 +31,12 @@ def lay_out(logged: set[str]) -> list[dict[str, Any]]:
     names, unasked, sections = sorted(logged), set(logged), []
     for question, charts in QUESTIONS.items():
         found = {
-            chart.title: [n for p in chart.metrics for n in names if re.fullmatch(pattern_of(p), n)]
-            for chart in charts
+            title: [n for metric in metrics for n in names if re.fullmatch(pattern_of(metric), n)]
+            for title, metrics in charts.items()
         }
         unasked.difference_update(*found.values())
-        sections.append(_section(question, found, is_open=True))
-    sections.append(_section("Everything else", {n: [n] for n in sorted(unasked)}, is_open=False))
+        shown = [(title, metrics) for title, metrics in found.items() if metrics]
+        sections.append({"title": question, "open": True, "charts": shown})
+    others = [(name, [name]) for name in sorted(unasked)]
+    sections.append({"title": "Everything else", "open": False, "charts": others})
     return [section for section in sections if section["charts"]]
-
-
-def _section(title: str, charts: dict[str, list[str]], *, is_open: bool) -> dict[str, Any]:
-    return {"title": title, "open": is_open, "charts": [c for c in charts.items() if c[1]]}

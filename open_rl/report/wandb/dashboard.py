@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 
 import wandb
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 from wandb_workspaces.workspaces.internal import execute_graphql
 
 from open_rl.errors import ConfigError
-from open_rl.report.questions import QUESTIONS, Chart, pattern_of
+from open_rl.report.questions import QUESTIONS, pattern_of
 from open_rl.report.wandb.tables import EVAL_TABLE, TRAIN_TABLE
 
 _X_AXIS = "step"  # The library turns "Step" into wandb's own, which counts the calls that log.
@@ -31,7 +32,7 @@ _SECRET = re.compile(r"[\w-]{40,}|(?<=://)[^/\s]+(?=@)")
 def build_workspace(entity: str, project: str, name: str) -> Any:
     """Needs no account."""
     tables = [panels.WeavePanelSummaryTable(table_name=key) for key in (TRAIN_TABLE, EVAL_TABLE)]
-    sections = [_section(title, list(map(_plot, charts)), 3) for title, charts in QUESTIONS.items()]
+    sections = [_section(q, list(starmap(_plot, c.items())), 3) for q, c in QUESTIONS.items()]
     sections.append(_section("Rollouts", tables, 1))
     settings = views.WorkspaceSettings(x_axis=_X_AXIS)
     try:
@@ -61,11 +62,11 @@ def _section(name: str, shown: list[Any], columns: int) -> Any:
     )
 
 
-def _plot(chart: Chart) -> Any:
-    if not any("*" in name for name in chart.metrics):
-        return panels.LinePlot(title=chart.title, x=_X_AXIS, y=list(chart.metrics))
-    pattern = "|".join(map(pattern_of, chart.metrics))
-    return panels.LinePlot(title=chart.title, x=_X_AXIS, metric_regex=f"^({pattern})$")
+def _plot(title: str, metrics: list[str]) -> Any:
+    if not any("*" in name for name in metrics):
+        return panels.LinePlot(title=title, x=_X_AXIS, y=metrics)
+    pattern = "|".join(map(pattern_of, metrics))
+    return panels.LinePlot(title=title, x=_X_AXIS, metric_regex=f"^({pattern})$")
 
 
 class Dashboard:

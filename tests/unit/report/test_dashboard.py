@@ -89,10 +89,10 @@ def test_the_workspace_is_laid_out_by_question_and_saved_once(server, command):
     for section, charts in zip(asked, QUESTIONS.values(), strict=True):
         page = section["flowConfig"]
         assert page["columnsPerPage"] * page["rowsPerPage"] >= len(charts)
-        for panel, chart in zip(section["panels"], charts, strict=True):
+        for panel, (title, metrics) in zip(section["panels"], charts.items(), strict=True):
             plot = panel["config"]
-            assert (plot["chartTitle"], plot["xAxis"]) == (chart.title, "step")
-            for pattern, name in zip(patterns_of(plot), chart.metrics, strict=True):
+            assert (plot["chartTitle"], plot["xAxis"]) == (title, "step")
+            for pattern, name in zip(patterns_of(plot), metrics, strict=True):
                 assert re.fullmatch(pattern, name.replace("*", "gsm8k"))
             sent += patterns_of(plot)
     assert sent == workspace_patterns()
