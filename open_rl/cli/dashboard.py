@@ -11,7 +11,8 @@ from open_rl.system.processes import private_folder
 from open_rl.system.terminal import say
 from open_rl.system.worker import Worker
 
-_SECONDS = 15.0  # After 19, wandb would blame its own process for an outage.
+# The command gives up first, because after 19 s wandb would blame its own process for an outage.
+_SECONDS = 15.0
 
 
 def run(args: Namespace) -> None:
@@ -33,6 +34,10 @@ def run(args: Namespace) -> None:
 
 
 def _save(entity: str | None, project: str, name: str) -> tuple[str, bool]:
+    """Save the workspace from a worker process, which can be stopped if wandb hangs.
+
+    Return the workspace's URL, and whether the workspace is new.
+    """
     with private_folder() as scratch:
         target, env = "open_rl.report.wandb.dashboard:Dashboard", {"TMPDIR": str(scratch)}
         worker = Worker("wandb", target, log=Path(os.devnull), env=env)

@@ -24,6 +24,7 @@ def run(args: Namespace) -> None:
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
         raise RunDirError(f"{args.out} exists and is not an empty folder")
 
+    # Importing torch takes seconds, so bad arguments are refused first.
     from open_rl.model.export import export_adapter, export_checkpoint
 
     export = export_adapter if args.adapter else export_checkpoint

@@ -1,4 +1,4 @@
-"""`open-rl mask`: shows which tokens of each conversation supervised training would train."""
+"""`open-rl mask` shows which tokens of each conversation supervised training would train on."""
 
 import json
 from argparse import Namespace
@@ -39,10 +39,12 @@ def run(args: Namespace) -> None:
 
 
 def _loss_mask(sequence: TokenSequence) -> np.ndarray:
+    """Return an array of shape [prompt + reply tokens] that is 1 on trained tokens, and else 0."""
     return np.pad(sequence.trained, (len(sequence.prompt_ids), 0)).astype(int)
 
 
 def _runs(chat: Chat, sequence: TokenSequence) -> Iterator[tuple[str, bool]]:
+    """Yield the text of each stretch of trained or untrained tokens, and whether it is trained."""
     ids, mask = sequence.token_ids.tolist(), _loss_mask(sequence)
     for start, stop in pairwise([0, *np.flatnonzero(np.diff(mask)) + 1, len(ids)]):
         yield chat.codec.spell(ids[start:stop]), bool(mask[start])
@@ -61,13 +63,14 @@ def _record(chat: Chat, episode: Episode) -> dict[str, Any]:
 
 
 def _show(chat: Chat, origin: str, episode: Episode) -> None:
+    """Print an episode with its trained text in green, or in [[brackets]] if there is no colour."""
     coloured = console.color_system is not None and not console.no_color
     for number, sequence in enumerate(episode.sequences, 1):
         fork = f", sequence {number} of {len(episode.sequences)}" if episode.sequences[1:] else ""
         counts = f"{sequence.trained.sum():,} of {len(sequence.token_ids):,} tokens trained"
         shown = Text.assemble((printable(f"{origin}{fork}: {counts}\n"), "bold"))
         for text, trained in _runs(chat, sequence):
-            if trained:  # A trained newline would not show.
+            if trained:  # A newline has no background to colour, so it is also spelled out.
                 text = printable(text.replace("\n", "\\n\n"))
                 shown.append(text if coloured else f"[[{text}]]", "black on green")
             else:

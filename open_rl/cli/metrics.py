@@ -18,6 +18,7 @@ def run(args: Namespace) -> None:
     lines: dict[int, dict[str, float]] = defaultdict(dict)
     for step, file in saved_steps(run_dir.rollouts).items():
         lines[step] |= step_metrics(list(load_groups(file).values()), step)
+        # Rollouts that an older version saved lack this field, and 0 would be misleading.
         if not has_field(file, "wrong"):
             del lines[step]["reward/wrong"]
     for name, files in saved_evaluations(run_dir.rollouts).items():

@@ -18,12 +18,14 @@ def run(args: Namespace) -> None:
         if not f"{key}.".startswith(tuple(f"{allowed}." for allowed in _REPLAY_MAY_CHANGE)):
             raise ConfigError(f"{key}: a replay can change only {', '.join(_REPLAY_MAY_CHANGE)}")
     original = load_config(run_dir.config)
-    # The saved config spells out every key, and those would win over another preset's.
+    # The saved config lists every key of the objective, and those values would override a new
+    # preset. Keep only the keys in which the run departed from its own preset.
     own = {k: v for k, v in original.objective if k == "name" or original.objective.departs_in(k)}
     changed = load_config(run_dir.config, [f"objective={json.dumps(own)}", *args.overrides])
     for change in differences(original.model_dump(), changed.model_dump()):
         print(change, file=sys.stderr)
 
+    # Importing torch takes seconds, so bad arguments are refused first.
     from open_rl.run.replay import replay
     from open_rl.storage.metrics_log import read_metrics
 

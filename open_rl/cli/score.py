@@ -1,4 +1,4 @@
-"""`open-rl score`: runs rewards over rows that already carry a `completion`."""
+"""`open-rl score` runs rewards on rows that already have a `completion`."""
 
 import asyncio
 import json
@@ -27,6 +27,7 @@ from open_rl.rewards.verifiers.code.imports import MAX_SHOWN, MISSING_IMPORTS
 from open_rl.system.terminal import printable
 from open_rl.types import Episode, Prompt, Score, Task, Turn
 
+# About this many rows are being scored at any time.
 _IN_FLIGHT = 256
 
 
@@ -37,7 +38,7 @@ def run(args: Namespace) -> None:
 
 
 def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: bool) -> None:
-    """Checks every row first, then prints each one's reward in the file's order."""
+    """Check every row, and then print the reward of each row in the file's order."""
     pairs, problems = [], []
     for origin, row in read_rows(source, "train"):
         try:
@@ -45,7 +46,8 @@ def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: 
         except DataError as error:
             problems.append(f"{origin}: {error}")
     tasks = [task for task, _ in pairs]
-    # Nothing else needs the cores, but a user's function may keep state or load a model.
+    # Built-in rewards may use every core, since nothing is training. A user's function keeps its
+    # default number of workers, because it may hold state or load a model.
     everywhere = {"workers": min(16, os.cpu_count() or 1)}
     configs = [
         c if c.workers or ":" in c.name else c.model_copy(update=everywhere) for c in configs
@@ -63,6 +65,7 @@ def score_file(source: DataSource, configs: Sequence[RewardConfig], *, as_json: 
 async def _scores(
     scorer: Scorer, pairs: list[tuple[Task, Episode]]
 ) -> AsyncIterator[tuple[Task, Score]]:
+    """Score many rows concurrently, and yield their scores in the order of the rows."""
     waiting: deque[tuple[Task, asyncio.Task[list[Score]]]] = deque()
     for count, (task, episode) in enumerate(pairs, 1):
         waiting.append((task, asyncio.create_task(scorer.score(task, [episode]))))
@@ -72,7 +75,7 @@ async def _scores(
 
 
 async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bool) -> None:
-    """All but the JSON goes to stderr, if there is any JSON."""
+    """Print each row's reward and a summary. With `as_json`, all other text goes to stderr."""
     start, rewards, counts = time.perf_counter(), [], Counter[str]()
     notes = sys.stderr if as_json else sys.stdout
     modules = Counter[str]()
@@ -111,6 +114,7 @@ async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bo
 
 
 def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
+    """Turn a row into the task and the finished episode that a reward expects."""
     if columns.get("completion") is None:
         raise DataError(f"it has no `completion` (the columns are {', '.join(columns)})")
     completion = rows.parse_reply(columns["completion"], "completion")
@@ -123,7 +127,7 @@ def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
     truncated = str(columns.get("truncated") or False).strip().lower()
     if truncated not in ("true", "false", "1", "0"):
         raise DataError(f"`truncated` must be true or false, not {truncated[:40]!r}")
-    # A saved rollout that met a limit on turns or time did finish its last turn.
+    # A saved rollout that reached its limit on turns or time still finished its last turn.
     turn.truncated = truncated in ("true", "1") and columns.get("limit") not in ("turns", "time")
     if isinstance(completion, str):
         episode.text.completion = completion

@@ -1,4 +1,4 @@
-"""What `open-rl check` says of a plan."""
+"""Writes the summary of a plan that `open-rl check` prints."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from open_rl.run.sizing.memory import parameter_count, trained_count
 
 
 def describe_plan(plan: Plan) -> Iterator[str]:
+    """Yield lines on the model, the data, the resources, the first prompt and the rewards."""
     config, spell = plan.config, plan.model.chat.codec.spell
     what = "conversations" if config.supervised else "prompts"
     yield f"model: {plan.model.name} ({plan.model.config.model_type})"

@@ -1,4 +1,4 @@
-"""What `open-rl train` does on every node but the first: it runs what the first one sends."""
+"""On every node but node 0, `open-rl train` only runs the processes that node 0 asks for."""
 
 import json
 import os
@@ -22,6 +22,12 @@ from open_rl.system.terminal import say
 
 
 class Follower:
+    """A small server that starts processes for node 0, and stops them when the run ends.
+
+    Each connection carries one request. "lead" makes the caller this node's leader, "port" asks for
+    a free port, and "run" starts a `Job`. The calling side is in `nodes.py`.
+    """
+
     def __init__(self) -> None:
         self._key = secrets.token_hex(32)
         self._leaders: SimpleQueue[Connection] = SimpleQueue()
@@ -29,10 +35,16 @@ class Follower:
         self._children: set[Child] = set()
 
     def serve(self, number: int, folder: Path, timeout: float) -> None:
-        """Returns when the first node says that the run has ended, well or not."""
+        """Serve as node `number` until node 0 says that the run has ended, in success or failure.
+
+        The node publishes its address and key in `folder`, which all nodes share. It then waits at
+        most `timeout` seconds for node 0 to call.
+        """
         chosen = os.environ.get("OPEN_RL_HOST")
         host = chosen or os.environ.get("BEAKER_NODE_HOSTNAME") or socket.gethostname()
-        try:  # Not on its own name, which may stand for loopback here and nowhere else.
+        # Listen on every interface by default, because the host's name may resolve to loopback on
+        # the host itself.
+        try:
             listener = socket.create_server((chosen or "", 0))
         except OSError as error:
             raise ClusterError(f"OPEN_RL_HOST: {error.strerror}") from None
@@ -50,6 +62,7 @@ class Follower:
                     child.stop()
 
     def _follow(self, number: int, timeout: float) -> None:
+        """Wait for node 0 to call, and then pass stop signals on to it until the run ends."""
         try:
             leader = self._leaders.get(timeout=timeout)
         except Empty:
@@ -58,6 +71,7 @@ class Follower:
             ) from None
 
         def ask_to_stop(*_: object) -> None:
+            # A further Ctrl-C ends this node at once.
             signal.signal(signal.SIGINT, signal.default_int_handler)
             with suppress(*LINK_ERRORS):
                 leader.send("stop")
@@ -93,6 +107,7 @@ class Follower:
                     self._run(argument, link)
 
     def _run(self, job: Job, link: Connection) -> None:
+        """Run `job` to its end, and send its exit status and error tail over `link`."""
         try:
             child = job.start()
         except (IndexError, OSError, StorageError) as error:
@@ -102,7 +117,7 @@ class Follower:
         self._children.add(child)
         try:
             while not child.ended.is_set():
-                if link.poll(0.1):  # Asked to, or its owner is gone.
+                if link.poll(0.1):  # The caller asked for a stop, or has disconnected.
                     child.stop()
             link.send((child.status, child.error_tail()))
         finally:

@@ -1,4 +1,4 @@
-"""Refuses a GPU machine that cannot train, before any library fails on it with a traceback."""
+"""Refuses a GPU machine that cannot train, before a library fails on it with a traceback."""
 
 import os
 import shlex
@@ -29,6 +29,7 @@ def require_usable_gpus(config: Config) -> None:
 
 
 def require_driver() -> None:
+    """Raise GpuError unless CUDA starts with the installed driver."""
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.init()
@@ -43,6 +44,7 @@ def require_driver() -> None:
 
 
 def require_bfloat16(count: int) -> None:
+    """Raise GpuError unless each of the first `count` GPUs can compute in bfloat16."""
     for index in range(count):
         if (found := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
             raise GpuError(
@@ -54,7 +56,10 @@ def require_bfloat16(count: int) -> None:
 
 
 def require_compiler() -> str:
-    """Return the C compiler with which Triton builds the Python modules that launch its kernels."""
+    """Return the C compiler, or raise GpuError if it cannot compile against Python's headers.
+
+    Triton launches its kernels through small Python modules, which it compiles at run time.
+    """
     python = f"python{sysconfig.get_python_version()}"
     remedy = f"`apt install gcc {python}-dev` or `dnf install gcc {python}-devel`, or set CC"
     name = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "gcc"

@@ -1,4 +1,4 @@
-"""The trainer's process group: how its ranks start, and how a lost one ends the run."""
+"""Starts the trainer's ranks, joins them into a process group, and ends the run if one is lost."""
 
 import os
 import signal
@@ -22,14 +22,20 @@ from open_rl.errors import OpenRLError, RankError
 from open_rl.system.processes import Child, describe_exit
 from open_rl.system.terminal import report
 
-# gloo reports a dead peer at once, but NCCL waits for it, where Python cannot interrupt.
+# After a rank dies, rank 0 has this long to raise an error by itself before it is ended. gloo
+# reports a dead peer at once, but NCCL keeps waiting inside a call that Python cannot interrupt.
 _SECONDS_TO_NOTICE = 15
+# A rank that has failed has this long to exit before SIGALRM kills it.
 _SECONDS_TO_EXIT = 120
 
 
 @contextmanager
 def process_group(resources: ResourcesConfig) -> Iterator[None]:
-    """Joins the ranks that the environment describes, as torchrun sets it, if there are several."""
+    """Join the process group that torchrun's environment variables describe, and leave it after.
+
+    A single rank needs no group. If a peer dies or times out, the backend's error becomes a
+    RankError.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -49,7 +55,8 @@ def process_group(resources: ResourcesConfig) -> Iterator[None]:
         if getattr(error, "on_every_rank", False):
             _leave()
             raise
-        signal.alarm(_SECONDS_TO_EXIT)  # In case a thread or a destructor waits for the others.
+        # A thread or a destructor might otherwise wait for the other ranks for ever.
+        signal.alarm(_SECONDS_TO_EXIT)
         cause = error.__cause__ if isinstance(error, OpenRLError) else error
         if isinstance(cause, dist.DistError) or "gloo/transport" in str(cause):
             raise RankError(
@@ -60,12 +67,16 @@ def process_group(resources: ResourcesConfig) -> Iterator[None]:
 
 
 def _leave() -> None:
-    dist.barrier()  # A rank that exits while gloo still tidies up a collective aborts.
+    dist.barrier()  # A rank aborts if it exits while gloo is still cleaning up a collective.
     dist.destroy_process_group()
 
 
 def _die_with_parent(parent: int) -> None:
-    """torchrun gives each rank a session of its own, where `kill -9` of torchrun leaves it."""
+    """Exit this process once its parent has gone.
+
+    torchrun starts each rank in a session of its own, so the ranks would survive a `kill -9` of
+    torchrun.
+    """
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
@@ -75,12 +86,16 @@ def _die_with_parent(parent: int) -> None:
 def start_ranks(
     arguments: Sequence[str], placement: Placement, nodes: Sequence[Node], logs: Path
 ) -> Iterator[None]:
-    """Makes this process the first rank, and runs `arguments` as each of the others."""
+    """Make this process rank 0, and start each other rank as `python -m` with `arguments`.
+
+    If another rank fails, a RankError that names it replaces the error that rank 0 met as a result.
+    """
     rank_nodes = placement.rank_nodes
     if len(rank_nodes) == 1:
         yield
         return
-    # Given a socket, the store listens on one address. The process group finds it by its port.
+    # Given a socket, the store listens on one address instead of all. Because the store is
+    # multi-tenant, the process group later reuses it by its port.
     host, listener = nodes[0].host, socket.create_server((nodes[0].host, 0))
     port = listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True}
@@ -91,7 +106,7 @@ def start_ranks(
             env = {
                 "MASTER_ADDR": host,
                 "MASTER_PORT": str(store.port),
-                "NUM_NODES": str(len(nodes)),  # By which OLMo-core tunes NCCL on Beaker.
+                "NUM_NODES": str(len(nodes)),  # OLMo-core reads this to tune NCCL on Beaker.
                 "RANK": str(rank),
                 "WORLD_SIZE": str(len(rank_nodes)),
                 "LOCAL_RANK": str(rank_nodes[:rank].count(node)),
@@ -115,13 +130,14 @@ def start_ranks(
 
 
 class _Watch:
-    """Learns which rank failed first, and why."""
+    """Records which rank failed first, and why. `over` is set once rank 0 has left the run."""
 
     def __init__(self) -> None:
         self.failures: list[RankError] = []
         self.failed, self.over = threading.Event(), threading.Event()
 
     def follow(self, name: str, child: Child | RemoteChild) -> None:
+        """Wait for one rank to end. If it failed and rank 0 does not notice, end this process."""
         child.ended.wait()
         if child.status == 0 or self.over.is_set():
             return
@@ -130,5 +146,6 @@ class _Watch:
         self.failed.set()
         if failure is self.failures[0] and not self.over.wait(_SECONDS_TO_NOTICE):
             report(failure)
-            # A rank dies of SIGTERM only as it starts, when there is nothing to save.
+            # SIGTERM kills a rank only during its startup, when there is nothing to save, so that
+            # counts as an interruption and not as a failure.
             os._exit(130 if child.status == -signal.SIGTERM else 1)

@@ -1,4 +1,7 @@
-"""Middleware for a vLLM server on a TCP port. Its own key leaves the weight routes open."""
+"""ASGI middleware that guards every route of a vLLM server which listens on a TCP port.
+
+vLLM's own `--api-key` does not cover the routes that replace the weights.
+"""
 
 import hmac
 import os
@@ -12,7 +15,7 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 
 class RequireSecret:
-    """Answers 401 on every route to a request that does not bear the secret."""
+    """Refuses every request whose bearer token is not the secret in `OPEN_RL_SECRET`."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         if not os.environ.get(SECRET_VARIABLE):

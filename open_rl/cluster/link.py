@@ -1,4 +1,8 @@
-"""Connections between nodes. Each end proves that it has the key before it reads a message."""
+"""Authenticated connections between nodes.
+
+Messages are pickles, which can run code. Each end therefore checks that the other has the key
+before it reads any message.
+"""
 
 import socket
 import struct
@@ -8,7 +12,8 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 LINK_ERRORS = (OSError, EOFError, AuthenticationError)
 
 _HANDSHAKE_SECONDS = 20
-# A node that loses power closes nothing. With these, the kernel notices in two minutes.
+# A node that loses power never closes its connections. With these options, the kernel notices the
+# silence within two minutes.
 _KEEPALIVE = {
     "TCP_KEEPIDLE": 30,
     "TCP_KEEPINTVL": 10,
@@ -22,7 +27,10 @@ def dial(host: str, port: int) -> socket.socket:
 
 
 def open_link(peer: socket.socket, key: str, *, answering: bool = False) -> Connection:
-    """Takes the socket over."""
+    """Authenticate both ends with `key`, and return a connection that replaces the socket `peer`.
+
+    The end that accepted the connection must pass `answering=True`.
+    """
     with peer:
         peer.setblocking(True)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -39,4 +47,5 @@ def open_link(peer: socket.socket, key: str, *, answering: bool = False) -> Conn
 
 
 def _limit_reads(peer: socket.socket, seconds: int) -> None:
+    """Make reads fail after `seconds`, or never if that is 0, while the socket stays blocking."""
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))

@@ -1,4 +1,4 @@
-"""Keeps the trainer within its share of a GPU, and says what to change when that runs out."""
+"""Keeps the trainer within its share of a GPU, and says what to change if memory runs out."""
 
 import logging
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def limit_gpu_memory(limit: int | None) -> None:
-    """Cap the first rank's allocator, which would otherwise keep memory that its actor needs."""
+    """Cap rank 0's allocator at `limit` bytes, or it would cache memory that the actor needs."""
     if limit and is_rank_zero():
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))
@@ -22,6 +22,7 @@ def limit_gpu_memory(limit: int | None) -> None:
 
 @contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
+    """Replace CUDA's out-of-memory errors with a GpuMemoryError that names settings to change."""
     try:
         yield
     except RuntimeError as error:

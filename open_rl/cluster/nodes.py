@@ -1,4 +1,7 @@
-"""The first node's handle on each node of a run, itself included."""
+"""Node 0's handles on the nodes of a run, through which it starts processes on any of them.
+
+Each other node runs a `Follower`, and publishes its address in a folder that all nodes share.
+"""
 
 import json
 import os
@@ -28,17 +31,22 @@ _NUMBER_VARIABLES = ("OPEN_RL_NODE", "SLURM_PROCID", "BEAKER_REPLICA_RANK")
 
 @dataclass(frozen=True)
 class Job:
-    """A Python module to run, with its arguments."""
+    """One process to start on a node.
+
+    `arguments` follow `python -m`. `gpus` are indices into the GPUs that the node can see. `grace`
+    is the number of seconds that the process has to exit once it is asked to stop.
+    """
 
     arguments: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
     log: Path
     gpus: Sequence[int] = ()
     grace: int = 0
-    # Variables for a node that has not set them itself.
+    # These environment variables apply only where the node has not set them itself.
     defaults: Mapping[str, str] = field(default_factory=dict)
 
     def start(self) -> Child:
+        """Start the process on this machine."""
         env = {**{k: v for k, v in self.defaults.items() if k not in os.environ}, **self.env}
         if self.gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -48,7 +56,11 @@ class Job:
 
 
 class RemoteChild:
-    """A Child on another node. It lives as long as its connection."""
+    """A handle on a process on another node, with the interface of a local `Child`.
+
+    The node stops the process if the connection closes. If the node is lost, `ended` is set and
+    `status` stays None.
+    """
 
     def __init__(self, link: Connection) -> None:
         self._link, self._error_tail = link, ""
@@ -62,7 +74,7 @@ class RemoteChild:
             self.status, self._error_tail = self._link.recv()
         self.ended.set()
         with suppress(*LINK_ERRORS):
-            self._link.recv()  # The node hangs up once all that the child started is gone too.
+            self._link.recv()  # The node disconnects once the child's own children have ended too.
 
     def stop(self) -> None:
         with suppress(*LINK_ERRORS):
@@ -75,7 +87,11 @@ class RemoteChild:
 
 @dataclass(frozen=True)
 class Node:
-    """With no `port`, this machine. `host` is the address at which the others reach it."""
+    """One machine of a run. A node with no `port` is this machine.
+
+    `host` is the address at which the other nodes reach it. `port` and `key` give access to its
+    follower. `private` is a folder on that machine which only this user can enter.
+    """
 
     host: str = LOOPBACK
     port: int | None = None
@@ -86,6 +102,7 @@ class Node:
         return RemoteChild(self._ask("run", job)) if self.port else job.start()
 
     def free_port(self) -> int:
+        """Return a TCP port that is free on this node, which must be a remote one."""
         with self._ask("port") as link, self._reaching():
             return link.recv()
 
@@ -105,6 +122,7 @@ class Node:
 
 
 def node_number(resources: ResourcesConfig) -> int:
+    """Return this machine's number in the run, from `OPEN_RL_NODE` or the scheduler's variables."""
     if resources.nodes == 1:
         return 0
     given = next(filter(None, map(os.environ.get, _NUMBER_VARIABLES)), "")
@@ -117,13 +135,13 @@ def node_number(resources: ResourcesConfig) -> int:
 
 
 def address_file(folder: Path, number: int) -> Path:
-    """Where a node says how to reach it."""
+    """Return the file in which node `number` publishes its address and key."""
     return folder / f"{number}.json"
 
 
 @contextmanager
 def lead_nodes(resources: ResourcesConfig, folder: Path) -> Iterator[list[Node]]:
-    """Waits for every other node, and dismisses them at the end."""
+    """Wait for every other node to join, yield all nodes in order, and dismiss them at the end."""
     deadline, nodes = time.monotonic() + resources.timeout, [Node()]
     with ExitStack() as stack:
         for number in range(1, resources.nodes):
@@ -136,7 +154,11 @@ def lead_nodes(resources: ResourcesConfig, folder: Path) -> Iterator[list[Node]]
 
 
 def _connect(file: Path, deadline: float) -> tuple[Node, Connection, str]:
-    """A file from an earlier launch leads nowhere, so it is read until one does."""
+    """Become a node's leader. Return the node, the link, and our own address on that link.
+
+    An address file may be missing, or left from an earlier launch, so it is read again until the
+    node answers or the deadline passes.
+    """
     while True:
         try:
             contact = json.loads(file.read_bytes())
@@ -156,6 +178,7 @@ def _connect(file: Path, deadline: float) -> tuple[Node, Connection, str]:
 
 
 def _pass_on_stop(link: Connection) -> None:
+    """Stop the run when the node at the other end reports that it received a stop signal."""
     with suppress(*LINK_ERRORS):
         link.recv()
         os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Deals the devices of a run out to trainer ranks and actors."""
+"""Divides the devices of a run between trainer ranks and actors, which are vLLM servers."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,26 +8,31 @@ from open_rl.errors import ConfigError
 
 
 class ActorPlacement(NamedTuple):
+    """The node and the GPUs of one actor."""
+
     node: int
-    # Counted among those that the node's processes can see. Empty on a CPU.
+    # These are indices into the GPUs that the node can see. An actor on a CPU has none.
     gpus: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where every rank and every actor of a run goes."""
+
+    # The sampler's backend is "vllm" or "embedded", or "none" if the run samples nothing.
     backend: str
-    # The node of each rank. Ranks take a node's first GPUs, in order.
+    # This holds the node of each rank. The ranks on a node take its first GPUs, in order.
     rank_nodes: tuple[int, ...]
-    # The vLLM servers that the run starts.
+    # These are the actors that the run starts itself, so servers at `actor.urls` are not listed.
     actors: tuple[ActorPlacement, ...] = ()
-    # Whether the sampler has only what the first rank leaves of its GPU.
+    # If this is true, the sampler shares rank 0's GPU, and has only the memory that rank 0 leaves.
     shared: bool = False
 
     def describe(self) -> str:
         parts = [f"{len(self.rank_nodes)} rank(s) on {len(set(self.rank_nodes))} node(s)"]
         if self.actors:
             nodes = len({actor.node for actor in self.actors})
-            where = "the first rank's GPU" if self.shared else f"{nodes} node(s)"
+            where = "rank 0's GPU" if self.shared else f"{nodes} node(s)"
             parts.append(f"{len(self.actors)} actor(s) on {where}")
         return ", ".join(parts)
 
@@ -35,9 +40,10 @@ class Placement:
 def place(
     wanted: ResourcesConfig, actor: ActorConfig | None, gpus_per_node: int, ranks: int | None = None
 ) -> Placement:
-    """By default, half of the devices train. Given `ranks`, that many do.
+    """Place the ranks and the actors, or raise ConfigError if they do not fit the nodes.
 
-    `actor` is None if the run samples nothing.
+    By default, half of the devices train. `ranks` overrides `wanted.ranks`. `actor` is None if the
+    run samples nothing, and `gpus_per_node` is 0 on CPUs.
     """
     backend = _backend(wanted, actor, gpus_per_node) if actor else "none"
     given, ranks = ranks, wanted.ranks if ranks is None else ranks
@@ -56,11 +62,13 @@ def place(
 
 
 def require_complete_replicas(shards: int, ranks: int) -> None:
+    """Raise ConfigError unless the ranks divide into replicas of the model with `shards` each."""
     if ranks % shards:
         raise ConfigError(f"resources.shard_degree: {shards} does not divide the {ranks} ranks")
 
 
 def _backend(wanted: ResourcesConfig, actor: ActorConfig, gpus: int) -> str:
+    """Return the sampler's backend: "vllm", or "embedded" if the run can do without vLLM."""
     urls = actor.urls
     if urls and (wanted.actors or wanted.tensor_parallel > 1):
         raise ConfigError(
@@ -82,6 +90,7 @@ def _without_actors(
 
 
 def _on_cpus(wanted: ResourcesConfig, ranks: int | None) -> Placement:
+    """Spread the ranks and then the actors evenly over the nodes, by default one to a node."""
     actors = wanted.actors or max(1, wanted.nodes - (ranks or (wanted.nodes + 1) // 2))
     ranks = max(1, wanted.nodes - actors) if ranks is None else ranks
     nodes = _spread(ranks + actors, wanted.nodes)
@@ -89,8 +98,9 @@ def _on_cpus(wanted: ResourcesConfig, ranks: int | None) -> Placement:
 
 
 def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement:
+    """Give the first GPUs to the ranks and the rest to the actors."""
     total, width = wanted.nodes * gpus, wanted.tensor_parallel
-    # Where an actor could begin, last first. None spans two nodes.
+    # List the GPUs at which an actor could begin, last first. No actor may span two nodes.
     starts = [
         node * gpus + first
         for node in reversed(range(wanted.nodes))
@@ -100,6 +110,7 @@ def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement
         count = wanted.actors or max(1, total // 2 // width)
         ranks = max(1, min(starts[:count], default=1))
     rank_nodes = _fill(ranks, wanted.nodes, gpus)
+    # If the ranks take every GPU, a single actor shares rank 0's.
     if ranks == total and width == 1 and wanted.actors in (None, 1):
         return Placement("vllm", rank_nodes, (ActorPlacement(0, (0,)),), shared=True)
     free = sorted(start for start in starts if start >= ranks)
@@ -114,10 +125,12 @@ def _on_gpus(wanted: ResourcesConfig, gpus: int, ranks: int | None) -> Placement
 
 
 def _fill(ranks: int, nodes: int, gpus: int) -> tuple[int, ...]:
+    """Return the node of each rank, when each node's GPUs are filled before the next node's."""
     if ranks > nodes * gpus:
         raise ConfigError(f"resources.ranks: {nodes} x {gpus} GPUs do not hold {ranks} ranks")
     return tuple(rank // gpus for rank in range(ranks))
 
 
 def _spread(processes: int, nodes: int) -> tuple[int, ...]:
+    """Return the node of each process, when the processes are spread evenly."""
     return tuple(process * nodes // processes for process in range(processes))

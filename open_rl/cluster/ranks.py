@@ -1,4 +1,4 @@
-"""Work that the first rank does for all."""
+"""Collectives through which rank 0 works for all ranks. They also run with no process group."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,10 @@ def is_rank_zero() -> bool:
 
 
 def on_rank_zero[T](work: Callable[[], T]) -> T:
-    """Every rank gets the result of `work`, or raises its error, so that none is left waiting."""
+    """Call `work` on rank 0, and return its result on every rank.
+
+    If `work` raises an OpenRLError, every rank raises it, so that no rank is left waiting.
+    """
     outcome: list[Any] = [None]
     if is_rank_zero():
         try:
@@ -37,7 +40,7 @@ def ranks_can_act_together(error: BaseException) -> bool:
 
 
 def gather_on_rank_zero[T](own: T) -> list[T]:
-    """The first rank gets every rank's, and each other only its own."""
+    """Return every rank's value on rank 0, and a list of only `own` on each other rank."""
     everyone = [own] * (dist.get_world_size() if dist.is_initialized() and is_rank_zero() else 1)
     if dist.is_initialized():
         dist.gather_object(own, everyone if is_rank_zero() else None)
@@ -45,7 +48,7 @@ def gather_on_rank_zero[T](own: T) -> list[T]:
 
 
 def scatter_from_rank_zero[T](shares: Callable[[], Sequence[T]]) -> T:
-    """Each rank gets its own of `shares`, and none of the others'."""
+    """Call `shares` on rank 0, and return item `i` of its result on rank `i`."""
     if not dist.is_initialized():
         return shares()[0]
     own: list[Any] = [None]

@@ -1,4 +1,4 @@
-"""Checks of the trainer's kernels. Each reference is computed on the CPU, in a wider type."""
+"""Checks the trainer's bfloat16 kernels against float32 references that run on the CPU."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,10 @@ _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 
 
 def check_attention() -> str:
-    """Compare FlexAttention with SDPA on token trees, at two lengths, with and without a window."""
+    """Compare FlexAttention with SDPA on packs whose replies share their prompts.
+
+    The check covers two pack lengths, with and without a sliding window.
+    """
     torch.manual_seed(0)
     flex = compiled_for_any_length(lambda kernel, q, k, v: kernel(q, k, v))
     rng, errors = np.random.default_rng(0), []
@@ -31,6 +34,7 @@ def check_attention() -> str:
                 Episode(p, rng.integers(99, size=n), np.zeros(n)) for p in prompts for n in replies
             ]
             (pack,) = pack_sequences(episodes, 4096, pad=True)
+            # q, k, v and the output's gradient each have shape [1, tokens, heads, 128].
             *inputs, upstream = (
                 torch.randn(1, len(pack.input_ids), heads, 128).bfloat16() for heads in (4, 2, 2, 4)
             )
@@ -44,7 +48,7 @@ def check_attention() -> str:
 
 
 def check_head() -> str:
-    """Compare the chunked bfloat16 head with one float32 softmax over the whole vocabulary."""
+    """Compare the chunked bfloat16 head with one float32 softmax over the full vocabulary."""
     torch.manual_seed(0)
     device = _GPU if torch.cuda.device_count() else _CPU
     rows, width, vocab_size, temperature = 300, 256, 20_000, 0.7
@@ -72,6 +76,7 @@ def check_head() -> str:
 
 
 def _with_gradients(output: Tensor, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
+    """Return `output`, then the gradient of each input when `upstream` is that of the output."""
     return [output.detach(), *torch.autograd.grad(output, inputs, upstream.to(output))]
 
 

@@ -1,4 +1,4 @@
-"""Checks that a config's largest step fits, on random weights of its model's real shape."""
+"""Checks that a config's largest step fits in memory, on random weights of the model's shape."""
 
 import resource
 import sys
@@ -29,11 +29,15 @@ from open_rl.types import Episode
 
 
 class StepTimes(NamedTuple):
+    """The speed of the forward and backward passes, and the time that the update then took."""
+
     tokens_per_second: float
     update_seconds: float
 
 
 class _RandomTrainModule(GRPOTrainModule):
+    """A train module that draws random weights instead of loading the model's."""
+
     def _join_mesh(self) -> DeviceMesh:
         return device_mesh(self.sizing)  # The fake process group takes no timeout.
 
@@ -43,7 +47,7 @@ class _RandomTrainModule(GRPOTrainModule):
 
 
 class SimulatedRank:
-    """The first rank of a run, by itself. Collectives allocate their memory and send nothing."""
+    """Rank 0 of a run, without the other ranks. Collectives allocate memory but send nothing."""
 
     def __init__(self, plan: Plan, sizing: Sizing) -> None:
         if (ranks := len(sizing.placement.rank_nodes)) > 1:
@@ -56,6 +60,7 @@ class SimulatedRank:
         self._gather_weights()
 
     def step(self, episodes: Sequence[Episode]) -> StepTimes:
+        """Train on `episodes` at a learning rate of 0, and gather the weights for a sampler."""
         module, sizing = self.module, self.module.sizing
         minibatches = module.config.objective.minibatches
         (batch,) = rank_batches(
@@ -66,7 +71,8 @@ class SimulatedRank:
             minibatches=minibatches,
         )
         start = time.perf_counter()
-        module.accumulate_gradients(batch)  # It waits for the device, to read its metrics.
+        # Reading the metrics waits for the GPU, so this call can be timed.
+        module.accumulate_gradients(batch)
         passed = time.perf_counter()
         module.apply_gradients(0.0)
         module.zero_grads()
@@ -82,7 +88,10 @@ class SimulatedRank:
 
 
 def largest_episodes(plan: Plan, pack_length: int) -> list[Episode]:
-    """Fill two packs of each minibatch, since only the second runs beside all the gradients."""
+    """Return random episodes that fill two packs for each minibatch.
+
+    Memory peaks in the second pack, because the gradients of the first are then already allocated.
+    """
     count, rest = divmod(pack_length, plan.longest_trained)
     lengths = [plan.longest_trained] * count + [rest] * (rest > 1)
     rng, vocab_size = np.random.default_rng(0), plan.model.config.vocab_size
@@ -92,6 +101,7 @@ def largest_episodes(plan: Plan, pack_length: int) -> list[Episode]:
 
 
 def check_largest_step(config: Config) -> str:
+    """Run the largest step as rank 0 would, and describe its peak memory and its speed."""
     if (wanted := config.resources.gpus_per_node) and not torch.cuda.device_count():
         raise Skipped("the config asks for GPUs, and this machine has none")
     try:
@@ -102,7 +112,7 @@ def check_largest_step(config: Config) -> str:
             "the model's description"
         ) from None
     if on_gpu := torch.cuda.device_count() and wanted != 0:
-        # One card stands for each of the run's, so a config for many can be tried on one.
+        # This GPU stands for each GPU of the run, so a config for many can be tried on one.
         sizing = size_for(plan, None, Gpu.first(), wanted or torch.cuda.device_count())
     else:
         sizing = size_run(plan, None)

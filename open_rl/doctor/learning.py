@@ -10,14 +10,15 @@ from open_rl.storage.metrics_log import read_metrics
 from open_rl.storage.run_dir import RunDir
 from open_rl.system.processes import describe_exit
 
-# A random model earns about 0.15.
+# For comparison, the untrained model earns about 0.15.
 _LEAST_REWARD = 0.6
 
 
 def check_learning(folder: Path) -> str:
+    """Train on the tiny task in `folder`, and require a high enough held-out reward at the end."""
     command = [sys.executable, "-P", "-m", "open_rl", "train", str(write_tiny_task(folder))]
     done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
-    print(done.stderr)  # The log gets all of it, and the report only the end.
+    print(done.stderr)  # The check's log gets all of the output, and the report only its end.
     if done.returncode:
         ending = "\n".join(done.stderr.strip().splitlines()[-5:])
         raise CheckFailed(f"open-rl train {describe_exit(done.returncode)}:\n{ending}")

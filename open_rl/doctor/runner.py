@@ -1,4 +1,4 @@
-"""Runs each check in a process of its own, and prints the report."""
+"""Runs the doctor's checks, and prints one line of the report for each."""
 
 import shutil
 import tempfile
@@ -23,21 +23,24 @@ from open_rl.system.worker import Worker
 OK, FAILED, SKIPPED = "ok", "FAIL", "skip"
 _HOST = "open_rl.doctor.verdict:CheckHost"
 _NO_GPU = "it needs a GPU"
-# A check takes a minute or two. This limit only ends one that hangs.
+# A check takes a minute or two, so this timeout only ends one that hangs.
 _SECONDS = 900
 _OFFLINE = LOOPBACK_ONLY | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-# Each check that runs beside others starts several processes, with a CUDA context for each.
+# These two figures limit how many checks run at once. A check starts several processes, and each
+# process has its own CUDA context.
 _CORES_PER_CHECK, _GPU_BYTES_PER_CHECK = 2, 3 * GIB
 
 
 class Doctor:
+    """One examination of this machine. Its logs are kept only if a check fails."""
+
     def __init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="open-rl-doctor-"))
         self._failed: list[str] = []
         self._workers: list[Worker] = []
 
     def examine(self, config: Config | None) -> bool:
-        """Print each check's line as it ends, and return whether none failed."""
+        """Print each check's line as the check ends, and return True if no check failed."""
         start = time.monotonic()
         for line in machine.describe_machine():
             say(line)
@@ -56,6 +59,7 @@ class Doctor:
         return not self._failed
 
     def _check_the_loop(self, gpus: int, config: Config | None) -> None:
+        """Run the checks of training, weight transfer and kernels, as many at once as fit."""
         broken = self._obstacle("driver", "card", "compiler") if gpus else None
         no_gpu = broken if gpus else _NO_GPU
         one_gpu = no_gpu or ("it needs two GPUs" if gpus < 2 else None)
@@ -68,7 +72,8 @@ class Doctor:
             ("attention", no_gpu, "open_rl.doctor.kernels:check_attention"),
             ("head", broken, "open_rl.doctor.kernels:check_head"),
         ]
-        at_once = torch.get_num_threads() // _CORES_PER_CHECK  # This follows a scheduler's limit.
+        # Unlike the number of cores, torch's thread count follows a scheduler's limit.
+        at_once = torch.get_num_threads() // _CORES_PER_CHECK
         if not no_gpu:
             memory = torch.cuda.get_device_properties(0).total_memory
             at_once = min(at_once, memory // _GPU_BYTES_PER_CHECK)
@@ -76,11 +81,11 @@ class Doctor:
         try:
             for running in [pool.submit(self.check_in_subprocess, *check) for check in checks]:
                 running.result()
-        finally:  # On Ctrl-C, the threads would otherwise wait for their checks.
+        finally:  # After Ctrl-C, the threads would otherwise keep waiting for their checks.
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in self._workers:
                 worker.stop()
-        if config:  # This one comes last and alone, because it needs the whole GPU.
+        if config:  # This check runs last and alone, because it needs all of the GPU's memory.
             target = "open_rl.doctor.largest_step:check_largest_step"
             self.check_in_subprocess("largest step", broken, target, config)
 
@@ -89,7 +94,10 @@ class Doctor:
         return next((f"the {name} check failed" for name in needed if name in self._failed), None)
 
     def check_in_subprocess(self, name: str, obstacle: str | None, target: str, *args: Any) -> None:
-        """Report on `target`, a "module:function", unless an obstacle keeps it from running."""
+        """Run the check `target`, a "module:function", in a new process, and print its line.
+
+        If `obstacle` is given, skip the check and print that as the reason.
+        """
         self._check(name, partial(self._in_own_process, name, target, *args), obstacle)
 
     def _in_own_process(self, name: str, target: str, *args: Any) -> str:
@@ -100,7 +108,8 @@ class Doctor:
             return worker.submit("run", target, *args).result(_SECONDS)
         except TimeoutError:
             raise CheckFailed(f"it did not end in {_SECONDS} s") from None
-        except RuntimeError as error:  # The worker sends an unexpected error with its traceback.
+        # The check raised an unexpected error. This holds its traceback.
+        except RuntimeError as error:
             with log.open("a") as file:
                 print(error, file=file)
             raise CheckFailed("\n".join(str(error).strip().splitlines()[-6:])) from None
@@ -120,6 +129,6 @@ class Doctor:
         if status == FAILED:
             self._failed.append(name)
         head = f"{status:<5} {name:<16} {time.monotonic() - start:3.0f} s  "
-        # The report gets pasted into bug reports, so it leaves out the user's name.
+        # People paste the report into bug reports, so it hides the name of their home folder.
         detail = detail.replace(f"{Path.home()}/", "~/")
         say(head + detail.replace("\n", "\n" + " " * len(head)))

@@ -1,4 +1,4 @@
-"""Writes a tiny random model and a task that it learns in seconds, in place of a download."""
+"""Writes a tiny random model and a task that it learns in seconds, so nothing is downloaded."""
 
 import json
 import string
@@ -14,9 +14,9 @@ _SYMBOLS = ["<eos>", " ", *string.digits, *string.ascii_letters]
 
 
 def write_tiny_task(folder: Path) -> Path:
-    """Return the config of a run that rewards replies made of digits."""
+    """Write a model, data and a config that rewards replies of digits. Return the config's path."""
     _write_model(folder / "model")
-    # Each prompt spans several blocks of vLLM's cache, so that its replies share some.
+    # Each prompt spans several blocks of vLLM's KV cache, so that its replies share cached blocks.
     prompts = [
         f"{name} asks you to write down a few digits and nothing else" for name in _SYMBOLS[12:]
     ]

@@ -1,4 +1,4 @@
-"""How a check is called, and how it ends other than by returning what it measured."""
+"""Defines how a check is called in its own process, and how it reports a failure or a skip."""
 
 from pkgutil import resolve_name
 from typing import Any
@@ -7,7 +7,7 @@ from open_rl.errors import OpenRLError
 
 
 class CheckHost:
-    """Lives in a check's own process, and calls the check there."""
+    """The object that a check's worker process holds. It imports the check and calls it."""
 
     def run(self, target: str, *args: Any) -> str:
         return resolve_name(target)(*args)
@@ -22,7 +22,7 @@ class Skipped(OpenRLError):
 
 
 def require_within(errors: dict[str, float], limit: float, what: str) -> str:
-    """Describe the errors, and raise if one is above the limit or is NaN."""
+    """Return a line that lists `errors`. Raise CheckFailed if one is above `limit` or is NaN."""
     text = f"{what}: {', '.join(f'{name} {e:.2g}' for name, e in errors.items())} (limit {limit:g})"
     if not all(error <= limit for error in errors.values()):
         raise CheckFailed(text)

@@ -1,4 +1,4 @@
-"""Checks that weights reach real vLLM, by comparing its logprobs with transformers' on the CPU."""
+"""Checks that weights reach a real vLLM server, by comparing its logprobs with transformers'."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -54,6 +54,7 @@ def check_weights(folder: Path, gpus: int) -> str:
 
 
 def _gap(model: Any, sequence: TokenSequence) -> float:
+    """Return the largest difference between the sampler's logprobs and those of `model`."""
     ids, start = torch.from_numpy(sequence.token_ids).long(), len(sequence.prompt_ids)
     logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
     chosen = logprobs.gather(1, ids[start:, None])[:, 0]

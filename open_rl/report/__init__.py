@@ -1,1 +1,1 @@
-"""Shows runs: as one HTML file, and as a wandb workspace."""
+"""This package takes the metrics and rollouts of runs, and gives an HTML page or wandb views."""

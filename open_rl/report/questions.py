@@ -1,13 +1,19 @@
-"""The curves that the report and the workspace show, by the question that they answer."""
+"""Lists the charts of the HTML report and the wandb workspace, by the question they answer."""
 
 import re
 
 
 def pattern_of(metric: str) -> str:
-    """A dataset's name may hold a slash. An eval set's has none, and has datasets under it."""
+    """Return a regular expression for a metric's name, in which `*` is a wildcard.
+
+    A dataset's name may contain a slash. An eval set's name cannot, and its wildcard must not match
+    one, or the metrics of the datasets within the set would match too.
+    """
     return re.escape(metric).replace(r"eval/\*", "eval/[^/]+").replace(r"\*", ".+")
 
 
+# Each question maps the titles of its charts to their metrics. In the name of a metric, `*` stands
+# for the name of an eval set, a dataset or a reward.
 QUESTIONS = {
     "Is it learning?": {
         "Training reward": ["reward/mean"],

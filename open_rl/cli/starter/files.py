@@ -1,4 +1,4 @@
-"""Writes a config that trains at once, and its data."""
+"""Writes the starter's config and data files."""
 
 import json
 import math
@@ -15,12 +15,12 @@ CONFIG = "config.yaml"
 
 
 def write_starter(folder: Path) -> list[Path]:
-    """Returns the files. If any of them exists already, writes none."""
+    """Write the files into `folder`, and return their paths. If any exists already, write none."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     splits = make_splits()
     paths = {"run_dir": "runs/sums"} | {split: f"{split}.jsonl" for split in splits}
-    # Absolute, so that the config works from any working directory.
+    # The paths are absolute, so that the config works from any working directory.
     values = {key: _as_yaml(folder.resolve() / path) for key, path in paths.items()}
     template = Template(Path(__file__).with_name(CONFIG).read_text())
     texts = {folder / CONFIG: template.substitute(values)}

@@ -1,4 +1,4 @@
-"""The task of the starter and the quickstart."""
+"""The task of the starter config, which is to add two small numbers."""
 
 import random
 from itertools import combinations
@@ -7,7 +7,7 @@ HELD_OUT = 100
 
 
 def make_splits() -> dict[str, list[dict[str, str]]]:
-    """No pair of numbers is in both splits, in either order."""
+    """Return the train and test rows. No pair of numbers is in both splits, in either order."""
     rng = random.Random(0)
     pairs = [rng.sample(pair, 2) for pair in combinations(range(2, 41), 2)]
     rng.shuffle(pairs)

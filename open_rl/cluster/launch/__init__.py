@@ -1,1 +1,1 @@
-"""Submits a run to a scheduler."""
+"""This package takes a config, and submits a Slurm or Beaker job that runs `open-rl train`."""

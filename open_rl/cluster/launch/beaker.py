@@ -1,4 +1,4 @@
-"""Builds a Beaker experiment and submits it. beaker-py is an extra, imported only when used."""
+"""Builds a Beaker experiment and submits it. beaker-py is optional, so it is imported on use."""
 
 import posixpath
 from pathlib import PurePosixPath
@@ -15,19 +15,21 @@ from open_rl.system.terminal import say
 if TYPE_CHECKING:
     from beaker import BeakerExperimentSpec
 
-# The submitting machine may not see Weka, so the config travels in the spec.
+# The submitting machine may not mount Weka, the cluster's shared file system, so the config travels
+# in the spec as an environment variable.
 CONFIG_VARIABLE = "OPEN_RL_CONFIG"
 COMMAND = f"printenv {CONFIG_VARIABLE} > /tmp/config.yaml && exec python {TRAIN} /tmp/config.yaml"
 
 
 class _BlockDumper(yaml.SafeDumper):
-    """Shows the config as lines."""
+    """Writes multi-line strings as YAML blocks, so that a printed spec's config is readable."""
 
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
 def launch(config: Config, run_dir: RunDir, *, dry_run: bool) -> None:
+    """Submit the run to Beaker or, with `dry_run`, only print its spec."""
     _require_complete(config)
     spec = build_spec(with_gpus(config), job_name(run_dir))
     if dry_run:
@@ -37,6 +39,7 @@ def launch(config: Config, run_dir: RunDir, *, dry_run: bool) -> None:
 
 
 def _require_complete(config: Config) -> None:
+    """Raise a ConfigError that lists every setting which Beaker lacks or cannot use."""
     beaker, problems = config.beaker, []
     if not beaker.image:
         problems.append("beaker.image: name the image built from beaker/Dockerfile, as USER/NAME")
@@ -58,6 +61,7 @@ def _require_complete(config: Config) -> None:
 
 
 def build_spec(config: Config, name: str) -> "BeakerExperimentSpec":
+    """Return an experiment with one replica per node, which Beaker resumes after preemption."""
     try:
         from beaker import BeakerDataMount, BeakerEnvVar, BeakerExperimentSpec, BeakerTaskResources
     except ImportError:
@@ -88,13 +92,15 @@ def build_spec(config: Config, name: str) -> "BeakerExperimentSpec":
             *(BeakerEnvVar(variable, value=value) for variable, value in values.items()),
         ],
         datasets=[BeakerDataMount.new(path, weka=bucket) for bucket, path in beaker.weka.items()],
-        # NCCL and vLLM's workers talk through shared memory, of which a container has little.
+        # NCCL and vLLM's workers communicate through shared memory, and a container has little of
+        # that by default.
         resources=BeakerTaskResources(gpu_count=gpus or None, shared_memory="16GiB"),
         **(as_one_job if config.resources.nodes > 1 else {}),
     )
 
 
 def _submit(spec: "BeakerExperimentSpec", workspace: str | None) -> str:
+    """Create the experiment, and return its URL."""
     from beaker import Beaker
     from beaker.exceptions import BeakerError
     from grpc import RpcError

@@ -1,4 +1,4 @@
-"""What a job is under any scheduler: a name, a command, and a config that no longer changes."""
+"""The parts of a job that all schedulers share: its name, its command and its frozen config."""
 
 import math
 import re
@@ -12,11 +12,13 @@ from open_rl.errors import ConfigError
 from open_rl.storage.run_dir import RunDir
 from open_rl.system.user_code import GIVEN_FROM_PYTHON
 
+# A job passes these arguments to Python. It must call only the command, never one of our modules,
+# because open_rl may be upgraded while the job waits in the queue.
 TRAIN = "-m open_rl train"
 
 
 class _QuotingDumper(yaml.SafeDumper):
-    """Puts all but plain words in double quotes, where any character has an escape."""
+    """Writes every scalar but a plain word in double quotes, where any character can be escaped."""
 
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
         plain = re.fullmatch(r"[\w./+-]+", value)
@@ -24,7 +26,10 @@ class _QuotingDumper(yaml.SafeDumper):
 
 
 def freeze(config: Config) -> str:
-    """YAML with one line to a value, and nothing that a shell or a template would expand."""
+    """Return the config as YAML that a job can carry, so that later edits do not affect the job.
+
+    Each value takes one line. `$` and `{{` are escaped, so that no shell or template expands them.
+    """
     if names := config.object_names:
         raise ConfigError(f"{names[0]} {GIVEN_FROM_PYTHON}")
     settings = config.model_dump(mode="json", exclude_unset=True)
@@ -33,7 +38,11 @@ def freeze(config: Config) -> str:
 
 
 def with_gpus(config: Config, *, available: bool = True) -> Config:
-    """Fixes the GPUs of a node, by default at the fewest that will do, and refuses too few."""
+    """Return `config` with `resources.gpus_per_node` set, or raise ConfigError if it is too low.
+
+    The default is the fewest GPUs that hold the ranks and the actors, or 0 if the cluster has no
+    GPUs `available`.
+    """
     given = config.resources.gpus_per_node
     *fewer, most = [given] if given is not None else range(1, 9) if available else [0]
     for gpus in fewer:
@@ -49,4 +58,5 @@ def _placed(config: Config, gpus: int) -> Config:
 
 
 def job_name(run_dir: RunDir) -> str:
+    """Return the name of the run folder, reduced to what every scheduler accepts."""
     return re.sub(r"[^A-Za-z0-9]+", "-", run_dir.path.name)[:60].strip("-") or "open-rl"

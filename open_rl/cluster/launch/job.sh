@@ -1,5 +1,7 @@
+# This is the body of the job. It runs `open-rl train` on every node, and requeues the job after a
+# preemption or at the time limit. The lines above it set the variables that it reads.
 mkdir -p "$logs" || exit
-# Not by --output, which has patterns of its own and cannot name every path.
+# sbatch's --output is not used, because it expands patterns and so cannot name every path.
 exec >>"$logs/slurm-$SLURM_JOB_ID.log" 2>&1
 cd "$workdir" || exit
 echo "Start $((${SLURM_RESTART_COUNT:-0} + 1)) of job $SLURM_JOB_ID on $SLURM_JOB_NODELIST, $(date)"
@@ -12,20 +14,22 @@ saved_step() {
   local folder newest=0
   for folder in "$checkpoints"/step*/; do
     # A checkpoint gets a name of this form only once it is complete.
-    [[ $folder =~ /step([1-9][0-9]*)/$ ]] && ((BASH_REMATCH[1] > newest)) && newest=${BASH_REMATCH[1]}
+    [[ $folder =~ /step([1-9][0-9]*)/$ ]] || continue
+    ((BASH_REMATCH[1] > newest)) && newest=${BASH_REMATCH[1]}
   done
   echo "$newest"
 }
 
+# Requeue the job if it was preempted, or if time ran out after it saved a new checkpoint.
 requeue_if_due() {
   last_step=$(saved_step)
   read -r state reason preempted < <(
     squeue --noheader --jobs="$SLURM_JOB_ID" --Format=State,Reason:40,PreemptTime
   )
-  # Otherwise the job was cancelled, or Slurm is requeueing it already.
+  # In any other state, the job was cancelled or Slurm is already requeueing it.
   [[ $state == RUNNING || $state == SIGNALING || $reason == TimeLimit ]] || return
   if [[ $preempted != [0-9]* ]]; then
-    # Unwarned, the run was stopped by hand or because a node failed.
+    # If time did not run out either, the run was stopped by hand or has failed.
     [[ $warned || $reason == TimeLimit ]] || return
     if ((last_step <= first_step)); then
       echo "Not requeueing: time ran out before a new checkpoint. Raise slurm.time."
@@ -37,20 +41,22 @@ requeue_if_due() {
 }
 
 warned=
-# scancel signals the nodes' processes. srun, if it were signalled, would kill them.
+# USR1 is Slurm's warning that time is short. scancel passes it on to the processes on every node as
+# TERM. Signalling srun instead would make it kill them.
 trap 'warned=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-# At the time limit itself, this shell may be killed before the run has ended.
+# At the time limit, Slurm may kill this shell before the run has ended, so requeue at once.
 trap requeue_if_due TERM
 first_step=$(saved_step)
 
 srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL \
   --kill-on-bad-exit=1 --wait=0 "${train[@]}" "$frozen" &
 srun=$!
-# A signal ends a wait early.
+# A trapped signal makes `wait` return early, so wait until srun has really gone.
 while kill -0 $srun 2>/dev/null; do wait $srun; done
 wait $srun
 status=$?
-# Only a run that stopped as asked gets more time. A preempted one may have been cut off anywhere.
+# A warned run gets more time only if it stopped cleanly. A preempted run is requeued whatever its
+# status, because it may have been cut off at any point.
 ((status == 130 || status == 143)) || warned=
 ((status == 0)) || requeue_if_due
 exit $status

@@ -1,4 +1,4 @@
-"""The form in which the page holds data. `assets/state.js` reads it back."""
+"""Encodes the data that the page holds. `assets/state.js` decodes it."""
 
 import base64
 import json
@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-# In place of a logprob or a gap, for a token that has none.
+# This byte marks a token that has no logprob, or no gap between the trainer's and the sampler's.
 ABSENT = -128
 
 
 def as_json(value: Any) -> bytes:
-    """One line. JavaScript's parser refuses NaN and Infinity, so they become strings."""
+    """Return one line of JSON. NaN and Infinity become strings, as JavaScript cannot parse them."""
     try:
         return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
     except ValueError:
@@ -20,13 +20,20 @@ def as_json(value: Any) -> bytes:
 
 
 def quantize(values: np.ndarray) -> np.ndarray:
-    """A byte each: within 5% or 0.0001, up to a size of 50. NaN becomes the largest."""
+    """Encode each value as an int8 on a roughly logarithmic scale. NaN becomes the largest code.
+
+    For magnitudes up to 50, the decoded value is within 5% or 0.0001 of the original.
+    """
     codes = np.nan_to_num(11 * np.arcsinh(1000 * values.clip(-99, 99)), nan=127)
     return codes.round().clip(-127, 127).astype(np.int8)
 
 
 def encode_block(*parts: bytes) -> bytes:
-    """Gzip in base64. Each part gets a Huffman code of its own, as their bytes are unalike."""
+    """Return the parts as one gzip stream in base64.
+
+    Each part starts a new deflate block with its own Huffman code, because the bytes of different
+    parts are distributed very differently.
+    """
     gzip = zlib.compressobj(1, wbits=31)
     packed = [gzip.compress(part) + gzip.flush(zlib.Z_BLOCK) for part in parts]
     return base64.b64encode(b"".join(packed) + gzip.flush())

@@ -8,12 +8,12 @@ from typing import Any
 from open_rl.report.questions import QUESTIONS, pattern_of
 from open_rl.storage.metrics_log import read_metrics
 
-# Steps, and the value at each. None stands for a value that was not finite.
+# A curve is a list of steps and the value at each. None stands for a value that was not finite.
 Curve = tuple[list[int], list[float | None]]
 
 
 def read_curves(file: Path) -> tuple[dict[str, Curve], list[str]]:
-    """By metric, with a note if lines had to be left out."""
+    """Return the curve of each metric, and a note if any damaged lines were left out."""
     steps, damaged = read_metrics(file)
     curves: dict[str, Curve] = defaultdict(lambda: ([], []))
     for step, record in steps.items():
@@ -27,7 +27,7 @@ def read_curves(file: Path) -> tuple[dict[str, Curve], list[str]]:
 
 
 def lay_out(logged: set[str]) -> list[dict[str, Any]]:
-    """A section for each question that has data, and a closed one for all other metrics."""
+    """Return an open section for each question that has data, and a closed one for the rest."""
     names, unasked, sections = sorted(logged), set(logged), []
     for question, charts in QUESTIONS.items():
         found = {

@@ -1,4 +1,4 @@
-"""Puts runs, the script and the styles into one HTML file."""
+"""Puts the data of some runs, the scripts and the styles into one HTML file."""
 
 import base64
 import hashlib
@@ -23,7 +23,10 @@ _SCRIPTS = ("elements.js", "state.js", "curves.js", "group.js", "browser.js", "m
 def write_report(
     runs: Sequence[RunDir], out: Path, steps: range, budget: int = BUDGET
 ) -> list[str]:
-    """Returns the page's notes: what it leaves out, and why."""
+    """Write the report to `out`, and return its notes on what it leaves out and why.
+
+    The page has the rollouts of `steps` only, and of fewer if they would exceed `budget` bytes.
+    """
     for run in runs:
         run.require_known_format()
     _require_replaceable(out)
@@ -43,6 +46,7 @@ def write_report(
 
 
 def _require_replaceable(out: Path) -> None:
+    """Refuse to overwrite anything but an earlier report."""
     with writing(out):
         if not out.exists():
             return
@@ -54,7 +58,7 @@ def _require_replaceable(out: Path) -> None:
 
 
 def _by_name(runs: Sequence[RunDir]) -> dict[str, RunDir]:
-    """A run is named by the shortest end of its path that no other run shares."""
+    """Name each run by the shortest ending of its path that no other run shares."""
     paths = {run.path.resolve().parts: run for run in runs}
 
     def name(parts: tuple[str, ...]) -> str:
@@ -65,13 +69,16 @@ def _by_name(runs: Sequence[RunDir]) -> dict[str, RunDir]:
 
 
 def _config(run: RunDir) -> dict[str, str]:
-    """As it was saved: validation would give an older run today's defaults."""
+    """Return a run's saved settings by their dotted keys.
+
+    The config is not validated, because that would fill an older run's gaps with today's defaults.
+    """
     try:
         text = run.config.read_text("utf-8", "replace")
     except OSError as error:
         raise RunDirError(f"{run.config}: {error.strerror}") from None
     leaves = _leaves(parse_yaml(text, str(run.config)))
-    # The run's name stands for its folder, and the page shows null as it does an absent key.
+    # The run's name already shows its folder, and the page shows a null like an absent key.
     return {key: value for key, value in leaves if key != "run_dir" and value != "null"}
 
 
@@ -86,7 +93,7 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _html(index: bytes, blocks: list[bytes]) -> Iterator[bytes]:
-    """All that comes from a run is in base64, so none of it can be read as markup."""
+    """Yield the page in parts. All data from runs is in base64, so none can be read as markup."""
     assets = files(__package__) / "assets"
     style = (assets / "page.css").read_text("utf-8")
     script = "".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
@@ -101,11 +108,12 @@ def _html(index: bytes, blocks: list[bytes]) -> Iterator[bytes]:
         f"<style>{style}</style><body><noscript>This report needs JavaScript.</noscript>"
     ).encode()
     yield b'<script type="text/plain" id="index">%b</script>' % index
-    # Before the tokens, so that the curves show while the browser still reads those.
+    # The script precedes the tokens, so that the curves show while the tokens are still loading.
     yield f"<script>{script}</script>\n".encode()
     for block in blocks:
         yield from (b'<script type="text/plain" class="block">', block, b"</script>\n")
 
 
 def _hash(source: str) -> str:
+    """Return the hash by which the Content Security Policy allows an inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -1,4 +1,4 @@
-"""Packs the rollouts of one step: columns to filter by, and a block that holds their tokens."""
+"""Encodes the rollouts of one step as columns to filter by, and a block that holds their tokens."""
 
 from collections.abc import Mapping
 from itertools import takewhile
@@ -10,10 +10,13 @@ from open_rl.report.html.blocks import ABSENT, as_json, encode_block, quantize
 from open_rl.report.html.token_text import TokenTexts
 from open_rl.types import Episode, Group, common_prefix
 
+# For each (group, sample), this holds the trainer's logprobs minus the sampler's, with shape
+# [trained tokens].
 Gaps = Mapping[tuple[int, int], np.ndarray]
 
 
 def step_columns(groups: Mapping[int, Group], gaps: Gaps) -> dict[str, list[Any]]:
+    """Return the columns of the page's table, each with one entry for each episode."""
     rows = [
         {
             "group": number,
@@ -34,13 +37,14 @@ def step_columns(groups: Mapping[int, Group], gaps: Gaps) -> dict[str, list[Any]
 
 
 def _worst(gaps: np.ndarray | None) -> float | None:
+    """Return the largest absolute gap, or infinity if any gap is NaN."""
     if gaps is None or not len(gaps):
         return None
     return np.inf if np.isnan(worst := np.abs(gaps).max()) else float(f"{worst:.3g}")
 
 
 def step_block(groups: Mapping[int, Group], gaps: Gaps, token_texts: TokenTexts) -> bytes:
-    """A line of JSON that describes the groups, then five planes with a byte for each token."""
+    """Encode a line of JSON that describes the groups, followed by the planes of their tokens."""
     tokens, described = _TokenBuffer(), {}
     for number, group in groups.items():
         described[number] = {
@@ -58,7 +62,7 @@ def step_block(groups: Mapping[int, Group], gaps: Gaps, token_texts: TokenTexts)
 
 def _describe(episode: Episode, *, with_text: bool) -> dict[str, Any]:
     score = episode.score
-    # No turn read what came after the last one, so the tokens do not have it.
+    # Messages after the last turn were never a turn's context, so they are not among the tokens.
     unread = takewhile(lambda message: message["role"] != "assistant", episode.text.messages[::-1])
     return {
         "parts": score.parts,
@@ -74,7 +78,7 @@ def _describe(episode: Episode, *, with_text: bool) -> dict[str, Any]:
 
 
 class _TokenBuffer:
-    """A step's tokens end to end. What is added is known by its start and stop."""
+    """The tokens of one step, laid end to end. The JSON refers to them by [start, stop] spans."""
 
     def __init__(self) -> None:
         self._ids: list[np.ndarray] = []
@@ -84,6 +88,7 @@ class _TokenBuffer:
         self._borders = [0]
 
     def add(self, ids: np.ndarray, sampled: np.ndarray | None = None) -> list[int]:
+        """Append `ids` and return their span. `sampled` is true where the model wrote the token."""
         self._ids.append(ids)
         self._sampled.append(np.zeros(len(ids), bool) if sampled is None else sampled)
         self._borders.append(self._borders[-1] + len(ids))
@@ -92,7 +97,11 @@ class _TokenBuffer:
     def add_episode(
         self, episode: Episode, prompt_ids: np.ndarray, gaps: np.ndarray | None
     ) -> dict[str, Any]:
-        """Of each sequence's context, only the part that differs from what is shown before it."""
+        """Append an episode's sequences, and return their spans.
+
+        A sequence's context is stored without the prefix that it shares with the previous sequence
+        or, for the first sequence, with the group's prompt.
+        """
         before, start, sequences = prompt_ids, self._borders[-1], []
         for sequence in episode.sequences:
             shared = common_prefix(before, sequence.prompt_ids)
@@ -106,7 +115,11 @@ class _TokenBuffer:
         return {"sequences": sequences}
 
     def planes(self, token_texts: TokenTexts) -> list[bytes]:
-        """Three for the number of a token's piece, one for its logprob and one for its gap."""
+        """Return five planes, each of which has one byte for each token.
+
+        The first three are the low, middle and high byte of the number of the token's text. The
+        fourth is the token's logprob, and the fifth is its gap.
+        """
         ids, sampled = np.concatenate(self._ids), np.concatenate(self._sampled)
         borders = np.diff(sampled, prepend=False, append=False)
         borders[self._borders] = True

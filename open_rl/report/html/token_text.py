@@ -1,4 +1,4 @@
-"""Turns token ids into the text that each token shows."""
+"""Turns token ids into the text that the page shows for each token."""
 
 from functools import cache
 from itertools import filterfalse
@@ -9,15 +9,18 @@ from tokenizers import Tokenizer
 
 from open_rl.errors import RunDirError
 
-# The piece of a token whose character an earlier token shows.
+# This is the number of the empty text. A token gets it if an earlier token shows its character.
 CONTINUES = 0
 _INCOMPLETE = "\ufffd"
-# Bytes that are not UTF-8 never complete a character, so the search for its end is bounded.
+# Invalid UTF-8 never completes a character, so at most this many tokens are decoded together.
 _LONGEST_CLUSTER = 12
 
 
 class TokenTexts:
-    """Numbers each distinct text, so that the page holds it once. With no tokenizer, ids show."""
+    """Gives each distinct token text a number, so that the page stores the text only once.
+
+    If the tokenizer's file is missing, the text of a token is its id.
+    """
 
     def __init__(self, file: Path) -> None:
         try:
@@ -25,13 +28,14 @@ class TokenTexts:
         except (OSError, ValueError) as error:
             raise RunDirError(f"{file}: {error}") from None
         self._numbers = {"": CONTINUES}
+        # This maps a token id to the number of its text when it is decoded alone.
         self._alone: dict[int, int] = {}
-        # The tokens that hold only part of some character.
+        # These tokens hold only some of the bytes of a character.
         self._partial: list[int] = []
         self._spell = cache(self._decode)
         if self.tokenizer:
             self.tokenizer.no_padding()
-            # SentencePiece drops the space that begins a text, so another token goes first.
+            # SentencePiece drops a leading space, so each text is decoded after this anchor.
             self._anchor = self.tokenizer.encode("a", add_special_tokens=False).ids
             self._anchor_length = len(self.tokenizer.decode(self._anchor, False))
 
@@ -40,7 +44,11 @@ class TokenTexts:
         return list(self._numbers)
 
     def number(self, ids: np.ndarray, borders: np.ndarray) -> np.ndarray:
-        """A piece for each id. No character is joined across a token at which `borders` is true."""
+        """Return the number of each token's text. All three arrays have shape [tokens].
+
+        If a character spans several tokens, the first of them shows it. Where `borders` is true, a
+        token is never joined to the token before it.
+        """
         distinct, places = np.unique(ids, return_inverse=True)
         for token in filterfalse(self._alone.__contains__, distinct.tolist()):
             self._alone[token] = self._number(text := self._decode((token,)))

@@ -1,4 +1,4 @@
-"""A saved wandb workspace, with a section for each question and one for the rollout tables."""
+"""Builds and saves a wandb workspace, with a section for each question and one for rollouts."""
 
 import math
 import re
@@ -16,8 +16,10 @@ from open_rl.errors import ConfigError
 from open_rl.report.questions import QUESTIONS, pattern_of
 from open_rl.report.wandb.tables import EVAL_TABLE, TRAIN_TABLE
 
-_X_AXIS = "step"  # The library turns "Step" into wandb's own, which counts the calls that log.
-# The library can fetch a view only by its URL.
+# The name must be in lower case. wandb-workspaces reads "Step" as wandb's own step, which counts
+# the calls to `log`.
+_X_AXIS = "step"
+# wandb-workspaces can fetch a view only by its URL, so this query lists the views by name.
 _SAVED_VIEWS = """
 query SavedViews($entity: String, $project: String) {
   project(entityName: $entity, name: $project) {
@@ -25,12 +27,13 @@ query SavedViews($entity: String, $project: String) {
   }
 }
 """
-# An error may quote the request: an API key has 40 characters or more, and a URL a password.
+# An error may quote the request. This matches an API key, which has at least 40 characters, and the
+# credentials in a URL.
 _SECRET = re.compile(r"[\w-]{40,}|(?<=://)[^/\s]+(?=@)")
 
 
 def build_workspace(entity: str, project: str, name: str) -> Any:
-    """Needs no account."""
+    """Return the workspace without saving it, which needs no account."""
     tables = [panels.WeavePanelSummaryTable(table_name=key) for key in (TRAIN_TABLE, EVAL_TABLE)]
     sections = [_section(q, list(starmap(_plot, c.items())), 3) for q, c in QUESTIONS.items()]
     sections.append(_section("Rollouts", tables, 1))
@@ -42,6 +45,7 @@ def build_workspace(entity: str, project: str, name: str) -> Any:
 
 
 def describe(workspace: Any) -> Iterator[str]:
+    """Yield one line for each section and each panel of the workspace."""
     for section in workspace.sections:
         yield section.name
         for panel in section.panels:
@@ -52,7 +56,8 @@ def describe(workspace: Any) -> Iterator[str]:
 
 
 def _section(name: str, shown: list[Any], columns: int) -> Any:
-    rows = math.ceil(len(shown) / columns)  # Any further panels would be on a second page.
+    # With fewer rows, some panels would be on a second page.
+    rows = math.ceil(len(shown) / columns)
     return views.Section(
         name=name,
         panels=shown,
@@ -70,15 +75,16 @@ def _plot(title: str, metrics: list[str]) -> Any:
 
 
 class Dashboard:
-    """For a worker, where wandb has no terminal to prompt on and can be given up on."""
+    """Saves the workspace. It runs in a worker, where wandb cannot prompt and can be stopped."""
 
     def save(self, entity: str | None, project: str, name: str) -> tuple[str, bool]:
-        """Returns the URL, and whether the view is new. It never changes one that exists."""
+        """Return the workspace's URL and whether it is new. An existing one is never changed."""
         try:
             return self._save(entity, project, name)
         except ConfigError:
             raise
-        except Exception as error:  # The library has no type of its own for a refusal.
+        # wandb-workspaces has no exception type of its own for a refusal.
+        except Exception as error:
             raise ConfigError(f"wandb: {_SECRET.sub('***', str(error)):.500}") from None
 
     def _save(self, entity: str | None, project: str, name: str) -> tuple[str, bool]:
@@ -93,8 +99,9 @@ class Dashboard:
                 "run that logs to a project makes it; --project and --entity choose another"
             )
         for view in (edge["node"] for edge in found["project"]["allViews"]["edges"]):
-            # The name of a saved view ends so. Users' personal workspaces are listed too.
+            # Personal workspaces are listed too. Only a saved view's name ends in "-v".
             if view["displayName"] == name and view["name"].endswith("-v"):
-                workspace._internal_name = view["name"]  # The library's way to an old view's URL.
+                # wandb-workspaces has no public way to get the URL of an existing view.
+                workspace._internal_name = view["name"]
                 return workspace.url, False
         return workspace.save().url, True

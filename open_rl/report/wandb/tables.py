@@ -1,7 +1,7 @@
 """Turns saved rollouts into wandb tables, on a thread of the wandb worker.
 
-wandb asks its server about each table as it is logged. In an outage the metrics must not queue
-behind that.
+wandb contacts its server whenever a table is logged. The tables have their own thread, so that
+metrics do not queue behind them during an outage.
 """
 
 import json
@@ -21,10 +21,11 @@ from open_rl.types import Group, Message, Prompt
 logger = logging.getLogger(__name__)
 # One table holds all eval sets, since a workspace's panel has to know its table's name.
 TRAIN_TABLE, EVAL_TABLE = "rollouts/train", "rollouts/eval"
-_ROWS = 64  # More only where one group of each set needs more.
-_CHARACTERS = 8000  # Of a cell. In a table of more rows, each cell has fewer.
-_REWARD_COLUMNS = 32  # An environment can make up names as it goes.
-# Left to guess, wandb would give a column another type whenever all its cells are None.
+_ROWS = 64  # A table has more rows than this only if one group from each set already needs more.
+# This limits the length of a cell. The limit shrinks in a table that has more than _ROWS rows.
+_CHARACTERS = 8000
+_REWARD_COLUMNS = 32  # The number is limited, as an environment can invent new reward names.
+# Without these types, wandb would change a column's type whenever all of its cells are None.
 _TYPES = {
     "step": int,
     "set": str,
@@ -44,14 +45,22 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 class RolloutTables:
+    """Logs a sample of the training rollouts every few steps, and of every evaluation."""
+
     def __init__(self, run: Any, folder: Path, every: int, last_step: int) -> None:
         self._run, self._folder, self._every, self._last_step = run, folder, every, last_step
         self._thread = ThreadPoolExecutor(1)
-        self._due = False  # If a step's rollouts are not saved, its table waits for one that is.
-        self._rewards: list[str] = []  # A reward keeps its column in the tables that lack it.
+        # If a table is due at a step whose rollouts are not saved, it shows the next saved step.
+        self._due = False
+        # Once a reward has appeared, it keeps its column in every later table.
+        self._rewards: list[str] = []
 
     def follow(self, step: int, metrics: Collection[str]) -> None:
-        """A step's metrics come in parts. Those about rollouts come once their file is saved."""
+        """Queue the tables that are due, given the names of the metrics that were just logged.
+
+        A step's metrics arrive in several calls. The metrics about rollouts arrive only after the
+        rollouts have been saved.
+        """
         if "groups/trained" in metrics:
             self._due |= step in (1, self._last_step) or step % self._every == 0
             if self._due and step_file(self._folder, step).exists():
@@ -61,6 +70,7 @@ class RolloutTables:
             self._thread.submit(self._log, EVAL_TABLE, step)
 
     def finish(self, seconds: float) -> None:
+        """Wait at most `seconds` for the queued tables, and drop any that remain."""
         wait([self._thread.submit(lambda: None)], seconds)
         self._thread.shutdown(wait=False, cancel_futures=True)
 
@@ -94,7 +104,10 @@ class RolloutTables:
 
 
 def _choose(groups: dict[int, Group], rows: int) -> list[tuple[int, Group]]:
-    """Whole groups, spread over the file, since an eval set is often sorted by dataset."""
+    """Choose complete groups with about `rows` episodes in all.
+
+    The groups are spread over the file, because an eval set is often sorted by dataset.
+    """
     size = max((len(group.episodes) for group in groups.values()), default=1)
     count, numbered = min(len(groups), max(1, rows // size)), list(groups.items())
     return [numbered[i * len(groups) // count] for i in range(count)]
@@ -129,9 +142,11 @@ def _message_text(message: Message) -> str:
 
 
 def _cell(value: Any, width: int) -> Any:
-    if not isinstance(value, str):  # JSON has no NaN.
+    """Return a value that is safe to put in a table, with text cut to `width` characters."""
+    if not isinstance(value, str):  # JSON cannot hold NaN or infinity.
         return None if isinstance(value, float) and not math.isfinite(value) else value
-    text = value.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogate.
+    # Escape lone surrogates, which UTF-8 cannot encode.
+    text = value.encode(errors="backslashreplace").decode()
     text = excerpt(text, width)
-    # The website exports tables as CSV, and a spreadsheet would run such a cell.
+    # The website exports tables as CSV, and a spreadsheet would run such a cell as a formula.
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -1,4 +1,4 @@
-// The rollout browser: filters, and a page of the rollouts that pass them.
+// The rollout browser shows filters, and one page of the rollouts that pass them.
 
 const PAGE = 8;
 const COLUMNS = {
@@ -8,6 +8,7 @@ const COLUMNS = {
 const FILTERS = ["from", "to", "dataset", "min", "max", "status", "truncated", "failed"];
 const NO_FILTERS = Object.fromEntries(FILTERS.map((key) => [key, ""]));
 
+// Turn the columns of one saved step into a row for each episode, and cache the rows.
 function rowsOf(saved) {
   const { step, columns: c } = saved;
   const number = (value) => (value === null ? null : Number(value));
@@ -18,7 +19,7 @@ function rowsOf(saved) {
   })));
 }
 
-// By set: its rows, and the values that they can be filtered by.
+// Return the rows of one set ("train" or "eval/NAME"), and the datasets and statuses among them.
 function setOf(run, name) {
   if (!run.sets.get(name)) {
     const rows = run.steps.filter((saved) => saved.set === name).flatMap(rowsOf);
@@ -28,6 +29,7 @@ function setOf(run, name) {
   return run.sets.get(name);
 }
 
+// Return the rows that pass the view's filters, in the view's order. Missing values come last.
 function matching({ rows, datasets }, view) {
   const [from, to, min, max] = [view.from, view.to, view.min, view.max].map(parseFloat);
   const anyReward = isNaN(min) && isNaN(max);
@@ -49,7 +51,7 @@ function matching({ rows, datasets }, view) {
   });
 }
 
-// Shows the rollouts behind a point of a curve.
+// Show the rollouts behind one point of a curve.
 function browsePoint({ run, metric, step }) {
   const set = [...run.sets.keys()].find((name) => metric.startsWith(`${name}/`)) ?? "train";
   if (!run.sets.has(set)) return;
@@ -105,6 +107,7 @@ function rowTable(rows, chosen, sort) {
   return element("table", {}, element("thead", {}, head), element("tbody", {}, lines));
 }
 
+// Return the last tokens of a row's reply, for the table's final column.
 function ending(block, row) {
   const [start, stop] = block.groups[row.group].samples[row.sample].sequences.at(-1).reply;
   let text = "";
@@ -122,7 +125,7 @@ function pager(page, found, set) {
   return [element("b", { id: "count" }, count), turn("Previous", page - 1), turn("Next", page + 1), place];
 }
 
-// A curve has every step, and the page may hold the rollouts of only some.
+// If the page holds no rollouts of the chosen steps, offer the nearest step that it does hold.
 function nearestSaved(run, setName, view) {
   const steps = run.steps.filter((saved) => saved.set === setName).map((saved) => saved.step);
   const wanted = parseFloat(view.from ?? view.to);
@@ -132,6 +135,7 @@ function nearestSaved(run, setName, view) {
   return element("p", {}, "This page has no rollouts of these steps. ", go);
 }
 
+// Return the browser's section. Its `draw` method updates it to match the URL's hash.
 function rolloutBrowser(allRuns) {
   const runs = allRuns.filter((run) => run.steps.length);
   const [filters, list, foot] = ["div.filters", "div.list", "div.pager"].map((tag) => element(tag));
@@ -147,7 +151,7 @@ function rolloutBrowser(allRuns) {
     const set = setOf(run, setName);
     const query = JSON.stringify([run.number, setName, view.sort, FILTERS.map((key) => view[key])]);
     if (query !== foundFor) [found, foundFor] = [matching(set, view), query];
-    // The fields are kept where they can be, since the user may be typing in the next one.
+    // Rebuild the filters only when the set changes, because the user may be typing in one.
     if (set !== filtersFor) fill(filters, filterBar(runs, run, setName));
     for (const key of FILTERS.filter((key) => set !== filtersFor || view[key] !== last?.[key])) {
       filters.querySelector(`[name=${key}]`).value = view[key] ?? "";

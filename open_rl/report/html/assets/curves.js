@@ -1,4 +1,4 @@
-// The charts.
+// This file draws the charts of metrics as SVG.
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 140, 44, 290, 8, 122];
 const COLOURS = 8;
@@ -13,6 +13,7 @@ function swatch(colour, dash = 0) {
   return shape("svg", { class: "swatch", viewBox: "0 0 18 8" }, line);
 }
 
+// Return the index of the entry of a sorted array that is nearest to `value`.
 function nearestIndex(sorted, value) {
   let [low, high] = [0, sorted.length - 1];
   while (high - low > 1) {
@@ -23,6 +24,7 @@ function nearestIndex(sorted, value) {
   return value - sorted[low] <= sorted[high] - value ? low : high;
 }
 
+// Return a few round values from `low` to `high`. `least` is a lower bound on their rough spacing.
 function ticks(low, high, least = 0) {
   const rough = Math.max((high - low) / 4, least);
   const unit = 10 ** Math.floor(Math.log10(rough));
@@ -31,7 +33,8 @@ function ticks(low, high, least = 0) {
   return all.filter((tick) => tick <= high + gap / 1e6);
 }
 
-// One for each column of pixels: drawing then costs the same at any length, and no spike is lost.
+// Reduce a curve to the lowest, highest and mean value in each column of pixels. The drawing then
+// has the same size however long the run is, and no spike is lost.
 function columnsOf({ steps, values }, x) {
   const columns = [];
   steps.forEach((step, i) => {
@@ -47,7 +50,8 @@ function columnsOf({ steps, values }, x) {
   return columns;
 }
 
-// A centred mean over `reach` pixels to each side. It leaves sparse curves, such as evaluations, alone.
+// Average each column with those within `reach` pixels. A sparse curve, such as that of an
+// evaluation, has no such neighbours, and so stays as it is.
 function smoothed(columns, reach) {
   return columns.map(({ at }, i) => {
     let [sum, count] = [0, 0];
@@ -58,7 +62,8 @@ function smoothed(columns, reach) {
   });
 }
 
-// With several runs a colour is a run, and a dash a metric. With one, a colour is a metric.
+// Return a line for each run and metric. With several runs, the colour shows the run and the dashes
+// show the metric. With one run, the colour shows the metric.
 function seriesOf(runs, metrics) {
   return runs.flatMap((run) =>
     metrics.flatMap((metric, m) => {
@@ -114,7 +119,8 @@ function chart(runs, title, metrics, reach) {
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, class: "plot", role: "img" };
   const plot = shape("svg", { ...frame, "aria-label": plain(title) }, axes, marker, lines, crosshair);
 
-  // A pixel can hold many steps, so the height picks among them. That lets a spike be hit.
+  // One pixel can cover many steps, so the pointer's height chooses among them. The user can then
+  // point at a spike.
   function closestPoint(event) {
     const box = plot.getBoundingClientRect();
     const [px, py] = [event.clientX - box.x, event.clientY - box.y].map((v) => (v * WIDTH) / box.width);
@@ -151,7 +157,7 @@ function chart(runs, title, metrics, reach) {
   return element("figure", {}, element("figcaption", {}, title), plot, legend);
 }
 
-// A closed section is drawn when it opens.
+// Return a section of charts. A closed section is not drawn until the user opens it.
 function curveSection(runs, { title, open, charts }) {
   const grid = element("div.charts");
   const section = element("details", { open }, element("summary", {}, title), grid);
@@ -165,12 +171,13 @@ function curveSection(runs, { title, open, charts }) {
   return section;
 }
 
+// Return the smoothing slider's value, as a number of pixels to each side.
 function smoothing() {
   const reach = parseInt(currentView().smooth);
   return reach >= 0 ? reach : 4;
 }
 
-// Marks the step of the open group on every chart.
+// Mark the step of the open group on every chart.
 function markStep(runs, step) {
   const lastStep = Math.max(1, ...runs.map((run) => run.lastStep));
   const curves = document.querySelector("#curves");

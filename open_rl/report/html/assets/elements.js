@@ -1,13 +1,14 @@
-// Builds the page's elements. A string only ever becomes a text node.
+// These functions build the page's elements. A string always becomes a text node, never markup.
 "use strict";
 
-// Spells out the characters that would hide, or would reorder the text around them.
+// Escape the characters that are invisible, or that would reorder the text around them.
 const plain = (text) =>
   String(text).replace(
     /(?![\n\t])[\p{Cc}\p{Cs}\p{Bidi_Control}\u2028\u2029]/gu,
     (character) => "\\u" + character.charCodeAt(0).toString(16).padStart(4, "0"),
   );
 
+// Replace a node's children. Arrays are flattened, and null, undefined and false are skipped.
 function fill(node, ...children) {
   node.replaceChildren();
   for (const child of children.flat(Infinity)) {
@@ -17,7 +18,7 @@ function fill(node, ...children) {
   return node;
 }
 
-// `tag` may carry classes, as in "div.card".
+// Create an HTML element. `tag` may include classes, as in "div.card".
 function element(tag, properties, ...children) {
   const [name, ...classes] = tag.split(".");
   const node = Object.assign(document.createElement(name), properties);
@@ -25,6 +26,7 @@ function element(tag, properties, ...children) {
   return fill(node, children);
 }
 
+// Create an SVG element.
 function shape(name, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", name);
   for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);

@@ -1,7 +1,8 @@
-// One group: its prompt, and its samples side by side.
+// This file shows one group: its prompt, and its samples side by side.
 
-// Of a longer run of tokens, this many show at each end until the rest is asked for.
+// A long span shows only this many tokens at each end, until the user asks for the rest.
 const SHOWN_AT_ENDS = 400;
+// These are the values by which tokens can be shaded. `key` lists the values in the legend.
 const SHADES = {
   gap: {
     label: "logprob gap",
@@ -28,7 +29,8 @@ function shaded(span, shade, value) {
   return span;
 }
 
-// Tokens that share a character are one span, with their total logprob and their worst gap.
+// Return the elements for a span of tokens. Tokens that share one character become one element,
+// with their total logprob and their worst gap.
 function tokenSpans(block, start, stop, shade) {
   const spans = [];
   for (let i = start; i < stop; ) {

@@ -1,4 +1,4 @@
-// Lays out the page, and redraws it when the view changes.
+// This file lays out the page, and redraws it when the view in the URL's hash changes.
 
 function configSection(runs, title, keys, open) {
   const line = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));

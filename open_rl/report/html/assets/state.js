@@ -1,6 +1,8 @@
-// The page's data, as blocks.py wrote it, and the view of it, which lives in the URL's hash.
+// This file decodes the data that blocks.py encoded. It also keeps the view (the filters, the order
+// and the open group) in the URL's hash, so that a link restores it.
 
 const ABSENT = -128;
+// This is the inverse of `quantize` in blocks.py.
 const fromByte = (code) => (code === ABSENT ? null : Math.sinh(code / 11) / 1000);
 const parseJson = (bytes) => JSON.parse(new TextDecoder().decode(bytes));
 
@@ -17,6 +19,7 @@ const blockNodes = new Promise((resolve) =>
 );
 const recentBlocks = new Map();
 
+// A block is one line of JSON, followed by five planes with one byte for each token (see step.py).
 async function readBlock({ block, run }) {
   const bytes = await inflate((await blockNodes)[block]);
   const start = bytes.indexOf(10) + 1;
@@ -32,7 +35,8 @@ async function readBlock({ block, run }) {
   };
 }
 
-// The groups and tokens of one saved step.
+// Return a promise of the groups and tokens of one saved step. The 16 most recently used are
+// cached.
 function loadBlock(saved) {
   const block = recentBlocks.get(saved) ?? readBlock(saved);
   recentBlocks.delete(saved);
@@ -48,9 +52,10 @@ function changeView(changes) {
   location.hash = new URLSearchParams(entries.filter(([, value]) => value !== "")).toString();
 }
 
-// A new filter or order starts again from the first row.
+// Change a filter or the order, and go back to the first row.
 const changeList = (changes) => changeView({ page: "", open: "", ...changes });
 
+// Return a labelled menu that sets `key` in the view.
 function choice(key, label, options, value, change = changeList) {
   const items = options.map(([value, text]) => element("option", { value }, text));
   const onchange = (event) => change({ [key]: event.target.value });
