@@ -18,9 +18,9 @@ from open_rl.errors import ConfigError, listing, nearest
 MAX_CONFIG_BYTES = 256 * 1024
 # A section that is written as one value, as in `reward: math`, sets this key.
 _SHORT_FORMS = {"reward": "name", "objective": "name", "env": "name", "teacher": "model"}
-# Aliases let a short YAML text expand to a huge value, so values are counted as well as bytes.
+# Aliases let a short YAML text expand to a huge value, so the number of values has a limit too.
 _MAX_VALUES = MAX_CONFIG_BYTES
-# People bring these keys from other trainers. The key with the nearest spelling here means something
+# People bring these keys from other trainers. The most similar key here means something
 # else, so each gets its own advice. A pattern must match the entire dotted key.
 _FALSE_FRIENDS = {
     r"(?!objective\.).*epochs?": (
