@@ -1,22 +1,17 @@
 """Lays episodes out as rows of token trees, so that a shared prefix is computed once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, pairwise
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
-from open_rl.types import Episode, Signals, TokenSequence, common_prefix
+from open_rl.packing.bin_packing import Branch, Row, fill_rows
+from open_rl.types import Episode, Signals
 
 # The side of FlexAttention's tiles, and the number of queries in one SDPA call.
 TILE = 128
-# Each pack casts or gathers the weights and adds up gradients, which costs as much as these tokens.
-PACK_COST_TOKENS = 1024
-# Only so many rows take more sequences, which keeps the time linear. The fullest closes first.
-_OPEN_ROWS = 16
 
 
 @dataclass
@@ -48,27 +43,6 @@ class PackedBatch:
         return np.bincount(self.response_masks, minlength=episodes + 1)[1:]
 
 
-class _Sequence(NamedTuple):
-    # Its tokens' bytes. Their sorted order is depth-first order.
-    key: bytes
-    tokens: np.ndarray
-    # A trained token carries one episode's id, so sharing stops before the first.
-    first_trained: int
-    owner: int
-    fork: int
-    source: TokenSequence
-
-
-@dataclass(slots=True)
-class _Row:
-    sequences: list[_Sequence]
-    # At which each branches off the one before.
-    depths: list[int]
-    used: int = 0
-    # How many tokens the last of them has in common with the sequence being placed.
-    common: int = 0
-
-
 def pack_sequences(
     episodes: Sequence[Episode],
     pack_length: int,
@@ -85,23 +59,7 @@ def pack_sequences(
     sequences = sorted(_trained_sequences(episodes, first_id), key=attrgetter("key"))
     if (longest := max((len(s.tokens) for s in sequences), default=0)) > pack_length:
         raise ValueError(f"an episode of {longest} tokens exceeds packs of {pack_length}")
-    commons = [0, *(common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences))]
-
-    def arrange(subtrees: Sequence[Sequence[int]]) -> list[_Row]:
-        assign = partial(_assign, sequences, commons, subtrees)
-        rows = assign(pack_length)
-        if multiple > 1 and rows:
-            rows = _spread(assign, rows, len(rows) + -len(rows) % multiple, pack_length)
-        return rows
-
-    def duration(rows: list[_Row]) -> int:
-        """Ranks run `multiple` rows at a time, and wait for the longest of them."""
-        longest_first = sorted((row.used for row in rows), reverse=True)
-        return sum(used + PACK_COST_TOKENS for used in longest_first[::multiple])
-
-    # Splitting a group repeats its prompt, and keeping it whole leaves rows short.
-    whole, split = _subtree_sizes(sequences, commons), [()] * len(sequences)
-    rows = min(arrange(whole), arrange(split), key=duration)
+    rows = fill_rows(sequences, pack_length, multiple)
     signals = sequences[0].source.signals if sequences else {}
     packs = _padding([padded(row.used, pack_length) if pad else row.used for row in rows], signals)
     for pack, row in zip(packs, rows, strict=True):
@@ -133,83 +91,17 @@ def _padding(lengths: list[int], like: Signals) -> list[PackedBatch]:
     return packs
 
 
-def _trained_sequences(episodes: Sequence[Episode], first_id: int) -> Iterator[_Sequence]:
+def _trained_sequences(episodes: Sequence[Episode], first_id: int) -> Iterator[Branch]:
     for owner, episode in enumerate(episodes, first_id):
         for fork, sequence in enumerate(episode.sequences):
             masked = sequence.tool_mask is not None
             if sequence.trained.any() if masked else len(sequence.reply_ids):
                 key = sequence.token_ids.astype(np.int32, copy=False).tobytes()
                 first = len(sequence.prompt_ids) + (int(sequence.trained.argmax()) if masked else 0)
-                yield _Sequence(key, np.frombuffer(key, np.int32), first, owner, fork, sequence)
+                yield Branch(key, np.frombuffer(key, np.int32), first, owner, fork, sequence)
 
 
-def _subtree_sizes(sequences: list[_Sequence], commons: list[int]) -> list[list[int]]:
-    """For each sequence, give the tokens of each subtree that begins with it, largest first.
-
-    The first reply of a group begins the subtree of its prompt, and perhaps that of a system
-    prompt too. A size includes the tokens on the path from the root.
-    """
-    sizes: list[list[int]] = []
-    # Each entry is a later subtree: the depth at which it branches off, and its tokens past that.
-    later: list[tuple[int, int]] = []
-    for sequence, common in zip(reversed(sequences), reversed(commons), strict=False):
-        depth, total, by_depth = min(common, sequence.first_trained), len(sequence.tokens), {}
-        while later and later[-1][0] > depth:
-            branch_depth, tokens = later.pop()
-            by_depth[branch_depth] = total = total + tokens
-        later.append((depth, total - depth))
-        sizes.append(list(by_depth.values())[::-1])
-    return sizes[::-1]
-
-
-def _assign(
-    sequences: list[_Sequence], commons: list[int], subtrees: Sequence[Sequence[int]], capacity: int
-) -> list[_Row]:
-    """Each sequence goes to the open row that has room and shares the most with it.
-
-    A sequence that begins `subtrees` needs room for the largest of them that a row can hold.
-    """
-    rows: list[_Row] = []
-    open_rows: list[_Row] = []
-    for sequence, common, sizes in zip(sequences, commons, subtrees, strict=False):
-        length, limit, chosen, shared = len(sequence.tokens), sequence.first_trained, None, -1
-        needed = next((size for size in sizes if size <= capacity), length) if sizes else length
-        for row in open_rows:  # The hottest loop here, so it makes no calls.
-            if row.common > common:
-                row.common = common
-            depth = row.common if row.common < limit else limit
-            if depth > shared and row.used + needed - depth <= capacity:
-                chosen, shared = row, depth
-        if chosen is None:
-            open_rows = [row for row in open_rows if row.used < 0.995 * capacity]
-            if len(open_rows) == _OPEN_ROWS:
-                del open_rows[int(np.argmax([row.used for row in open_rows]))]
-            chosen, shared = _Row([], []), 0
-            rows.append(chosen)
-            open_rows.append(chosen)
-        chosen.sequences.append(sequence)
-        chosen.depths.append(shared)
-        chosen.used, chosen.common = chosen.used + length - shared, length
-    return rows
-
-
-def _spread(
-    assign: Callable[[int], list[_Row]], rows: list[_Row], count: int, capacity: int
-) -> list[_Row]:
-    """Finds, to within 2%, the least capacity at which `count` rows are enough."""
-    low = sum(row.used for row in rows) // count
-    stride = close = max(1, low // 50)
-    while capacity - low > close:
-        # It is seldom far above the mean.
-        middle, stride = min(low + stride, (low + capacity) // 2), 2 * stride
-        if len(tried := assign(middle)) <= count:
-            rows, capacity = tried, middle
-        else:
-            low = middle
-    return rows
-
-
-def _lay_out(row: _Row, pack: PackedBatch) -> None:
+def _lay_out(row: Row, pack: PackedBatch) -> None:
     depths = np.array(row.depths)
     sizes = np.array([len(sequence.tokens) for sequence in row.sequences]) - depths
     stops = sizes.cumsum()
