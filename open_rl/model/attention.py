@@ -23,7 +23,7 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def _visibility(pack: PackedBatch, window: int | None, device: torch.device) -> Callable[..., Any]:
+def _mask_mod(pack: PackedBatch, window: int | None, device: torch.device) -> Callable[..., Any]:
     """The one rule for what a query sees, in the form of a FlexAttention `mask_mod`."""
     ends = any_length(to_device(pack.subtree_ends.astype(np.int32), device), 0)
     positions = any_length(to_device(pack.position_ids.astype(np.int32), device), 0)
@@ -47,12 +47,12 @@ class SdpaKernel:
 
     def __init__(self, pack: PackedBatch, window: int | None, device: torch.device) -> None:
         self._pack, self._window, self._device = pack, window, device
-        self._visible = _visibility(pack, window, device)
+        self._visible = _mask_mod(pack, window, device)
         self._kept: list[tuple[torch.Tensor, torch.Tensor]] = []
-        room = _CPU_KEPT_KEYS if device.type == "cpu" else math.inf
+        budget = _CPU_KEPT_KEYS if device.type == "cpu" else math.inf
         for start in range(0, len(pack.input_ids), TILE):
             keys, mask = self._select(start)
-            if (room := room - len(keys)) < 0:
+            if (budget := budget - len(keys)) < 0:
                 break
             self._kept.append((keys, mask))
 
@@ -118,19 +118,19 @@ class _RecomputedTiles(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (upstream,), (q, k, v) = gradients, (saved.detach() for saved in ctx.saved_tensors)
-        by_q = torch.empty_like(q)
-        by_k, by_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
+        (grad_out,), (q, k, v) = gradients, (saved.detach() for saved in ctx.saved_tensors)
+        grad_q = torch.empty_like(q)
+        grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
         for first in range(0, q.shape[1], TILE):
             tile, (keys, mask) = slice(first, first + TILE), ctx.select(ctx.start + first)
             inputs = (q[:, tile], k.index_select(1, keys), v.index_select(1, keys))
             with torch.enable_grad():
                 queries, seen, values = (t.requires_grad_() for t in inputs)
                 output = _sdpa(queries, seen, values, mask)
-            by_q[:, tile], *by_keys = torch.autograd.grad(output, inputs, upstream[:, tile])
-            for total, part in zip((by_k, by_v), by_keys, strict=True):
+            grad_q[:, tile], *grad_kv = torch.autograd.grad(output, inputs, grad_out[:, tile])
+            for total, part in zip((grad_k, grad_v), grad_kv, strict=True):
                 total[0].index_add_(0, keys, part[0].float())
-        return by_q, by_k.to(k.dtype), by_v.to(v.dtype), None, None
+        return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None
 
 
 class FlexKernel:
@@ -140,21 +140,22 @@ class FlexKernel:
         ends, positions = pack.subtree_ends.reshape(-1, TILE), pack.position_ids.reshape(-1, TILE)
         key_start = np.arange(len(ends)) * TILE
         query_start = key_start[:, None]
-        some = (key_start <= query_start) & (ends.max(1) > query_start)
+        nonempty = (key_start <= query_start) & (ends.max(1) > query_start)
         full = (key_start < query_start) & (ends.min(1) >= query_start + TILE)
         if window is not None:
-            some &= positions.min(1)[:, None] - positions.max(1) < window
+            nonempty &= positions.min(1)[:, None] - positions.max(1) < window
             full &= positions.max(1)[:, None] - positions.min(1) < window
 
         # Each kind of tile is listed by query for the forward pass, and by key for the backward.
-        kinds = {"kv": some & ~full, "full_kv": full, "q": (some & ~full).T, "full_q": full.T}
+        partial = nonempty & ~full
+        kinds = {"kv": partial, "full_kv": full, "q": partial.T, "full_q": full.T}
         self.tiles: dict[str, Any] = {}
         for kind, tiles in kinds.items():
             counts = tiles.sum(1, dtype=np.int32)[None, None]
             indices = np.argsort(~tiles, axis=1, kind="stable").astype(np.int32, "C")[None, None]
             self.tiles[f"{kind}_num_blocks"] = any_length(to_device(counts, device), 2)
             self.tiles[f"{kind}_indices"] = any_length(to_device(indices, device), 2, 3)
-        self.visible = _visibility(pack, window, device)
+        self.visible = _mask_mod(pack, window, device)
 
     def mask(self, length: int) -> BlockMask:
         """Compiled code builds the mask itself, or it would take its length for a constant."""

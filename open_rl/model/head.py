@@ -20,22 +20,22 @@ from open_rl.packing.packs import TILE
 _CPU_ROWS = 2048
 
 
-def _widen(logits: torch.Tensor, temperature: float) -> torch.Tensor:
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return wide if temperature == 1 else wide / temperature
+def _tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
+    tempered = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return tempered if temperature == 1 else tempered / temperature
 
 
 def _summarise(
     logits: torch.Tensor, labels: torch.Tensor, temperature: float
 ) -> tuple[torch.Tensor, ...]:
     """For each row: its top logit, two sums over the logits less that, and its label's logit."""
-    wide = _widen(logits, temperature)
-    top = wide.amax(-1)
-    lowered = wide - top[:, None]
-    odds = lowered.exp()
+    tempered = _tempered(logits, temperature)
+    top = tempered.amax(-1)
+    shifted = tempered - top[:, None]
+    exps = shifted.exp()
     inside = labels.clamp(0, logits.shape[1] - 1)
-    chosen = torch.where(inside == labels, wide.gather(1, inside[:, None])[:, 0], 0)
-    return top, odds.sum(-1), lowered.mul_(odds).sum(-1), chosen
+    chosen = torch.where(inside == labels, tempered.gather(1, inside[:, None])[:, 0], 0)
+    return top, exps.sum(-1), shifted.mul_(exps).sum(-1), chosen
 
 
 def _logit_gradients(
@@ -44,18 +44,18 @@ def _logit_gradients(
     top: torch.Tensor,
     mass: torch.Tensor,
     entropy: torch.Tensor,
-    by_logprob: torch.Tensor,
-    by_entropy: torch.Tensor | None,
+    grad_logprob: torch.Tensor,
+    grad_entropy: torch.Tensor | None,
     temperature: float,
 ) -> torch.Tensor:
     chosen = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    lowered = _widen(logits, temperature) - top[:, None]
+    shifted = _tempered(logits, temperature) - top[:, None]
     # A logit's gradient is -p for the logprob, and -p (log p + H) for the entropy.
-    pull = by_logprob[:, None]
-    if by_entropy is not None:
-        pull = pull + by_entropy[:, None] * (lowered + (entropy - mass.log())[:, None])
-    pulled = lowered.exp_().mul_(pull / (-temperature * mass[:, None]))
-    return pulled.addcmul_(chosen, by_logprob[:, None] / temperature).to(logits.dtype)
+    factor = grad_logprob[:, None]
+    if grad_entropy is not None:
+        factor = factor + grad_entropy[:, None] * (shifted + (entropy - mass.log())[:, None])
+    gradient = shifted.exp_().mul_(factor / (-temperature * mass[:, None]))
+    return gradient.addcmul_(chosen, grad_logprob[:, None] / temperature).to(logits.dtype)
 
 
 class _Kernels(NamedTuple):
@@ -86,9 +86,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         summaries = [
             kernels.summarise(
-                product(hidden, weight[words].to(hidden.dtype)), labels - words.start, temperature
+                product(hidden, weight[chunk].to(hidden.dtype)), labels - chunk.start, temperature
             )
-            for words in _chunks(labels, weight)
+            for chunk in _chunks(labels, weight)
         ]
         tops, masses, moments, chosen = map(torch.stack, zip(*summaries, strict=True))
         top = tops.amax(0)
@@ -103,20 +103,20 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, labels, top, mass, entropy = ctx.saved_tensors
-        by_logprob, by_entropy = (None if g is None else g.contiguous() for g in gradients)
-        by_logprob = torch.zeros_like(top) if by_logprob is None else by_logprob
-        per_row = (top, mass, entropy, by_logprob, by_entropy, ctx.temperature)
-        by_hidden = torch.zeros_like(hidden, dtype=top.dtype)
-        by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for words in _chunks(labels, weight):
-            part = weight[words].to(hidden.dtype)
+        grad_logprob, grad_entropy = (None if g is None else g.contiguous() for g in gradients)
+        grad_logprob = torch.zeros_like(top) if grad_logprob is None else grad_logprob
+        per_row = (top, mass, entropy, grad_logprob, grad_entropy, ctx.temperature)
+        grad_hidden = torch.zeros_like(hidden, dtype=top.dtype)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for chunk in _chunks(labels, weight):
+            part = weight[chunk].to(hidden.dtype)
             gradient = ctx.kernels.logit_gradients(
-                product(hidden, part), labels - words.start, *per_row
+                product(hidden, part), labels - chunk.start, *per_row
             )
-            by_hidden += product(gradient, part.T)
-            if by_weight is not None:
-                by_weight[words] = product(gradient.T, hidden.T)
-        return by_hidden.to(hidden.dtype), by_weight, None, None, None
+            grad_hidden += product(gradient, part.T)
+            if grad_weight is not None:
+                grad_weight[chunk] = product(gradient.T, hidden.T)
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
 
 
 def _chunks(labels: torch.Tensor, weight: torch.Tensor) -> list[slice]:

@@ -31,10 +31,10 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (inputs, weight), (upstream,), by_weight = ctx.saved_tensors, gradients, None
+        (inputs, weight), (grad_out,), grad_weight = ctx.saved_tensors, gradients, None
         if ctx.needs_input_grad[1]:
-            by_weight = product(upstream.flatten(0, -2).T, inputs.flatten(0, -2).T)
-        return product(upstream, weight.T), by_weight
+            grad_weight = product(grad_out.flatten(0, -2).T, inputs.flatten(0, -2).T)
+        return product(grad_out, weight.T), grad_weight
 
 
 class _Linear(nn.Module):

@@ -55,7 +55,7 @@ def with_explicit_rope(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     That is `settings` itself if they already do. A setting that cannot be honoured is refused.
     """
     try:
-        explicit = _spelled_out(settings)
+        explicit = _explicit(settings)
         expected = _as_read(explicit)
     except _CONFIG_ERRORS as error:
         raise ModelError(f"model: in the config.json of {name}: {error}") from None
@@ -65,7 +65,7 @@ def with_explicit_rope(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     return explicit
 
 
-def _spelled_out(settings: dict[str, Any]) -> dict[str, Any]:
+def _explicit(settings: dict[str, Any]) -> dict[str, Any]:
     """Move every RoPE setting into `rope_parameters`, as transformers itself saves a config."""
     stated = {key: value for key, value in settings.items() if _is_about_rope(key, settings)}
     rest = {key: value for key, value in settings.items() if key not in stated}

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from open_rl.errors import ModelError
 
 # Tokenizers differ most in how they split whitespace, digits, contractions and other scripts.
-_HARD_TEXT = (
+_PROBE_TEXT = (
     "It's 1234567, or  8.50%: DON'T camelCase (x_1) a/b!\n\n1. def f():\r\n\t    return [-2]  \n"
     " café cafe\u0301 \ufb01n жук 中文 हिंदी 🙂 "
 )
@@ -28,7 +28,7 @@ def load_tokenizer(name: str, folder: Path, config: Any = None) -> tuple[Any, di
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         if file.exists() and type(tokenizer) is not PreTrainedTokenizerFast:
             defined = Tokenizer.from_file(str(file))
-            if not tokenizer.is_fast or _reading(tokenizer.backend_tokenizer) != _reading(defined):
+            if not tokenizer.is_fast or _probe(tokenizer.backend_tokenizer) != _probe(defined):
                 # A class also has default special tokens, which the vocabulary may lack.
                 named = tokenizer.special_tokens_map.items()
                 known = {role: t for role, t in named if defined.token_to_id(t) is not None}
@@ -62,10 +62,10 @@ def require_embeddings(name: str, tokenizer: Any, vocab_size: int, stop_ids: lis
         )
 
 
-def _reading(backend: Tokenizer) -> tuple[list[int], str]:
+def _probe(backend: Tokenizer) -> tuple[list[int], str]:
     backend.no_truncation()
     backend.no_padding()
-    ids = backend.encode(_HARD_TEXT, add_special_tokens=False).ids
+    ids = backend.encode(_PROBE_TEXT, add_special_tokens=False).ids
     return ids, backend.decode(ids)
 
 

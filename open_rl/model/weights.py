@@ -65,8 +65,8 @@ def hf_buckets(
         if bucket and size * dtype.itemsize > limit:
             yield bucket
             bucket.clear()
-        whole = {n: get_full_tensor(w if is_adapter(n) else w.to(dtype)) for n, w in layer.items()}
-        bucket |= merged(whole, policy.adapter_scale, dtype)
+        full = {n: get_full_tensor(w if is_adapter(n) else w.to(dtype)) for n, w in layer.items()}
+        bucket |= merged(full, policy.adapter_scale, dtype)
     yield bucket
 
 

@@ -52,12 +52,12 @@ def select(group: Group, objective: ObjectiveConfig, drop_equal_rewards: bool) -
     """Gives each episode its status, and says whether any is trained."""
     if objective.uses_rewards:
         _keep_one_problem(group)
-    idle = drop_equal_rewards and not rewards_differ(group.rewards)
+    dropped = drop_equal_rewards and not rewards_differ(group.rewards)
     for episode in group.episodes:
         broken = episode.score.failed or not episode.trained_tokens
         if episode.score.reward is None and (objective.uses_rewards or broken):
             episode.status = "abstained"
-        elif idle:
+        elif dropped:
             episode.status = "equal_rewards"
         else:
             masked = objective.mask_truncated and episode.truncated

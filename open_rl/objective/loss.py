@@ -15,16 +15,16 @@ from open_rl.objective.surrogates import SURROGATES
 
 # Keeps exp() of a log-ratio, and the square of its gradient, finite in float32.
 _MAX_LOG_RATIO = 20.0
-_GIVEN = ("logprobs", "old_logprobs", "sampler_logprobs", "entropy", "lengths")
+_TOKEN_INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "entropy", "lengths")
 _RESERVED_METRICS = {"total", "policy", "kl", "teacher_kl", "entropy", "capped_fraction"}
 
 # Of the starting model's logprob less the policy's, and the token's importance weight. The weight
 # carries the gradient of the sampling itself, without which that of k1 would average to 0.
 _KL_ESTIMATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "k1": lambda drift, weight: -drift * weight,
-    "k2": lambda drift, _: drift.square() / 2,
-    "k3": lambda drift, _: drift.expm1() - drift,
-    "weighted_k3": lambda drift, weight: (drift.expm1() - drift) * weight,
+    "k1": lambda log_q, weight: -log_q * weight,
+    "k2": lambda log_q, _: log_q.square() / 2,
+    "k3": lambda log_q, _: log_q.expm1() - log_q,
+    "weighted_k3": lambda log_q, weight: (log_q.expm1() - log_q) * weight,
 }
 
 
@@ -57,7 +57,7 @@ class Loss:
         self, objective: ObjectiveConfig, max_tokens: int, teacher_coef: float = 0.0
     ) -> None:
         self._objective, self._max_tokens, self._teacher_coef = objective, max_tokens, teacher_coef
-        inputs = ("ratio", "sequence_ratio", "advantages", *_GIVEN)
+        inputs = ("ratio", "sequence_ratio", "advantages", *_TOKEN_INPUTS)
         self.surrogate = ObjectiveFunction(objective, "surrogate", SURROGATES, inputs, ConfigError)
         self.by_sequence = (
             "sequence_ratio" in self.surrogate.takes or objective.correction_level == "sequence"
@@ -87,7 +87,7 @@ class Loss:
         inputs = {"ratio": ratio, "advantages": advantages}
         if (sums := tokens.episode_log_ratios) is not None:
             inputs["sequence_ratio"] = _exp(sums[:, 0] / tokens.lengths, objective.max_ratio) * one
-        loss, logged = self._call_surrogate(inputs | {n: getattr(tokens, n) for n in _GIVEN})
+        loss, logged = self._call_surrogate(inputs | {n: getattr(tokens, n) for n in _TOKEN_INPUTS})
         terms |= logged
 
         if objective.name == "sft":
@@ -101,8 +101,8 @@ class Loss:
             terms["teacher_kl"] = terms["teacher_kl"] * ratio.detach()
         terms["policy"] = loss
         if tokens.reference_logprobs is not None:
-            drift = (tokens.reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
-            terms["kl"] = _KL_ESTIMATORS[objective.kl_estimator](drift, ratio)
+            log_q = (tokens.reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
+            terms["kl"] = _KL_ESTIMATORS[objective.kl_estimator](log_q, ratio)
             loss = loss + objective.kl_coef * terms["kl"]
         if objective.entropy_coef:
             loss = loss - objective.entropy_coef * tokens.entropy

@@ -22,7 +22,7 @@ class Branch(NamedTuple):
     tokens: np.ndarray
     # A trained token carries one episode's id, so sharing stops before the first.
     first_trained: int
-    owner: int
+    episode_id: int
     fork: int
     source: TokenSequence
 
@@ -34,14 +34,14 @@ class Row:
     depths: list[int]
     used: int = 0
     # How many tokens the last of them has in common with the sequence being placed.
-    common: int = 0
+    overlap: int = 0
 
 
 def fill_rows(sequences: list[Branch], pack_length: int, multiple: int) -> list[Row]:
-    commons = [0, *(common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences))]
+    overlaps = [0, *(common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences))]
 
     def arrange(subtrees: Sequence[Sequence[int]]) -> list[Row]:
-        assign = partial(_assign, sequences, commons, subtrees)
+        assign = partial(_assign, sequences, overlaps, subtrees)
         rows = assign(pack_length)
         if multiple > 1 and rows:
             rows = _spread(assign, rows, len(rows) + -len(rows) % multiple, pack_length)
@@ -53,11 +53,11 @@ def fill_rows(sequences: list[Branch], pack_length: int, multiple: int) -> list[
         return sum(used + PACK_COST_TOKENS for used in longest_first[::multiple])
 
     # Splitting a group repeats its prompt, and keeping it whole leaves rows short.
-    whole, split = _subtree_sizes(sequences, commons), [()] * len(sequences)
-    return min(arrange(whole), arrange(split), key=duration)
+    together, split = _subtree_sizes(sequences, overlaps), [()] * len(sequences)
+    return min(arrange(together), arrange(split), key=duration)
 
 
-def _subtree_sizes(sequences: list[Branch], commons: list[int]) -> list[list[int]]:
+def _subtree_sizes(sequences: list[Branch], overlaps: list[int]) -> list[list[int]]:
     """For each sequence, give the tokens of each subtree that begins with it, largest first.
 
     The first reply of a group begins the subtree of its prompt, and perhaps that of a system
@@ -66,8 +66,8 @@ def _subtree_sizes(sequences: list[Branch], commons: list[int]) -> list[list[int
     sizes: list[list[int]] = []
     # Each entry is a later subtree: the depth at which it branches off, and its tokens past that.
     later: list[tuple[int, int]] = []
-    for sequence, common in zip(reversed(sequences), reversed(commons), strict=False):
-        depth, total, by_depth = min(common, sequence.first_trained), len(sequence.tokens), {}
+    for sequence, overlap in zip(reversed(sequences), reversed(overlaps), strict=False):
+        depth, total, by_depth = min(overlap, sequence.first_trained), len(sequence.tokens), {}
         while later and later[-1][0] > depth:
             branch_depth, tokens = later.pop()
             by_depth[branch_depth] = total = total + tokens
@@ -77,7 +77,7 @@ def _subtree_sizes(sequences: list[Branch], commons: list[int]) -> list[list[int
 
 
 def _assign(
-    sequences: list[Branch], commons: list[int], subtrees: Sequence[Sequence[int]], capacity: int
+    sequences: list[Branch], overlaps: list[int], subtrees: Sequence[Sequence[int]], capacity: int
 ) -> list[Row]:
     """Each sequence goes to the open row that has room and shares the most with it.
 
@@ -85,13 +85,13 @@ def _assign(
     """
     rows: list[Row] = []
     open_rows: list[Row] = []
-    for sequence, common, sizes in zip(sequences, commons, subtrees, strict=False):
+    for sequence, overlap, sizes in zip(sequences, overlaps, subtrees, strict=False):
         length, limit, chosen, shared = len(sequence.tokens), sequence.first_trained, None, -1
         needed = next((size for size in sizes if size <= capacity), length) if sizes else length
         for row in open_rows:  # The hottest loop here, so it makes no calls.
-            if row.common > common:
-                row.common = common
-            depth = row.common if row.common < limit else limit
+            if row.overlap > overlap:
+                row.overlap = overlap
+            depth = row.overlap if row.overlap < limit else limit
             if depth > shared and row.used + needed - depth <= capacity:
                 chosen, shared = row, depth
         if chosen is None:
@@ -103,7 +103,7 @@ def _assign(
             open_rows.append(chosen)
         chosen.sequences.append(sequence)
         chosen.depths.append(shared)
-        chosen.used, chosen.common = chosen.used + length - shared, length
+        chosen.used, chosen.overlap = chosen.used + length - shared, length
     return rows
 
 
@@ -112,8 +112,8 @@ def _spread(
 ) -> list[Row]:
     """Finds, to within 2%, the least capacity at which `count` rows are enough."""
     low = sum(row.used for row in rows) // count
-    stride = close = max(1, low // 50)
-    while capacity - low > close:
+    stride = tolerance = max(1, low // 50)
+    while capacity - low > tolerance:
         # It is seldom far above the mean.
         middle, stride = min(low + stride, (low + capacity) // 2), 2 * stride
         if len(tried := assign(middle)) <= count:

@@ -84,21 +84,23 @@ def _padding(lengths: list[int], like: Signals) -> list[PackedBatch]:
     signals = {n: np.zeros_like(v, shape=(sum(lengths), *v.shape[1:])) for n, v in like.items()}
     packs = []
     for start, stop in pairwise([0, *accumulate(lengths)]):
-        tokens, documents, owners, positions, ends, parents, forks = ids[:, start:stop]
+        tokens, documents, responses, positions, ends, parents, forks = ids[:, start:stop]
         ends[:], parents[:] = np.arange(1, stop - start + 1), -1
         own = {name: values[start:stop] for name, values in signals.items()}
-        packs.append(PackedBatch(tokens, documents, owners, positions, own, ends, parents, forks))
+        packs.append(
+            PackedBatch(tokens, documents, responses, positions, own, ends, parents, forks)
+        )
     return packs
 
 
 def _trained_sequences(episodes: Sequence[Episode], first_id: int) -> Iterator[Branch]:
-    for owner, episode in enumerate(episodes, first_id):
+    for episode_id, episode in enumerate(episodes, first_id):
         for fork, sequence in enumerate(episode.sequences):
             masked = sequence.tool_mask is not None
             if sequence.trained.any() if masked else len(sequence.reply_ids):
                 key = sequence.token_ids.astype(np.int32, copy=False).tobytes()
                 first = len(sequence.prompt_ids) + (int(sequence.trained.argmax()) if masked else 0)
-                yield Branch(key, np.frombuffer(key, np.int32), first, owner, fork, sequence)
+                yield Branch(key, np.frombuffer(key, np.int32), first, episode_id, fork, sequence)
 
 
 def _lay_out(row: Row, pack: PackedBatch) -> None:
@@ -108,13 +110,13 @@ def _lay_out(row: Row, pack: PackedBatch) -> None:
     pack.attention_masks[: row.used] = (depths == 0).cumsum().repeat(sizes)
     pack.position_ids[: row.used] = np.arange(row.used) + (depths + sizes - stops).repeat(sizes)
     for sequence, depth, stop in zip(row.sequences, row.depths, stops.tolist(), strict=True):
-        _, tokens, first_trained, owner, fork, source = sequence
+        _, tokens, first_trained, episode_id, fork, source = sequence
         pack.input_ids[stop - len(tokens) + depth : stop] = tokens[depth:]
         tail, masked = len(tokens) - first_trained, source.tool_mask is not None
         for name, values in source.signals.items():
             pack.signals[name][stop - tail : stop] = values[-tail:]
-        owners = owner * source.trained[-tail:] if masked else owner
-        pack.response_masks[stop - tail : stop] = owners
+        responses = episode_id * source.trained[-tail:] if masked else episode_id
+        pack.response_masks[stop - tail : stop] = responses
         if fork:
             pack.fork_numbers[stop - tail : stop] = fork
     for values in pack.signals.values():

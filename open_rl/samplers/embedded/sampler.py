@@ -101,12 +101,12 @@ class EmbeddedSampler:
         return paused
 
     def _load(self, paths: list[str], version: int) -> float:
-        start, left = time.monotonic(), dict(self._model.named_parameters())
+        start, missing = time.monotonic(), dict(self._model.named_parameters())
         for path in paths:
             with safe_open(path, "pt") as file:
                 for name in file.offset_keys():
-                    left.pop(name).copy_(file.get_tensor(name))
-        assert not left, f"the update lacks {', '.join(left)}"
+                    missing.pop(name).copy_(file.get_tensor(name))
+        assert not missing, f"the update lacks {', '.join(missing)}"
         self._loaded_version = version
         self.forget_prefixes()
         return time.monotonic() - start
@@ -170,10 +170,10 @@ class EmbeddedSampler:
                 seen = (*group.prompt, *group.requests[row].tokens[:-1])
                 self._prefixes.add(seen, group.cache.sequence(row))
             finished += [group.requests[row] for row in ended]
-            going = [row for row in range(len(group.requests)) if row not in ended]
-            if ended and going:
-                group.cache.keep(going)
-            group.requests = [group.requests[row] for row in going]
+            unfinished = [row for row in range(len(group.requests)) if row not in ended]
+            if ended and unfinished:
+                group.cache.keep(unfinished)
+            group.requests = [group.requests[row] for row in unfinished]
         return finished, self._loaded_version
 
 

@@ -36,12 +36,12 @@ class NcclTransfer:
     ) -> float:
         buckets = with_first_ready(buckets)
         torch.cuda.synchronize()  # Or the pause would include the end of the optimizer's step.
-        members, whole = call(sampler, "pause"), False
+        members, complete = call(sampler, "pause"), False
         try:
             if members and (members == self._members or self._join(sampler, members)):
-                whole = all(self._send(sampler, bucket) for bucket in buckets)
+                complete = all(self._send(sampler, bucket) for bucket in buckets)
         finally:
-            if not whole:  # At once: anything that synchronises the GPU would wait for ever.
+            if not complete:  # At once: anything that synchronises the GPU would wait for ever.
                 self.close()
         return call(sampler, "resume", version)
 
@@ -66,7 +66,7 @@ class NcclTransfer:
         def enter() -> None:
             groups.append(uid_init_process_group(unique, 0, size, torch.cuda.current_device()))
 
-        if joined := _together(sampler, enter, "join_group", infos):
+        if joined := _collective(sampler, enter, "join_group", infos):
             self._members, (self._group,) = members, groups
         return joined
 
@@ -74,10 +74,12 @@ class NcclTransfer:
         torch.cuda.synchronize()  # The broadcast has streams of its own.
         weights = iter(list(bucket.items()))
         send = partial(packed_nccl_broadcast_producer, weights, self._group, 0, itemgetter(1))
-        return _together(sampler, send, "load_weights", describe(bucket))
+        return _collective(sampler, send, "load_weights", describe(bucket))
 
 
-def _together(sampler: SamplerProxy, ours: Callable[[], None], theirs: str, argument: Any) -> bool:
+def _collective(
+    sampler: SamplerProxy, local: Callable[[], None], remote: str, payload: Any
+) -> bool:
     """Does both halves of a collective. Ours may never return, so it has a thread to be left in."""
     done: Future[None] = Future()
     device = torch.cuda.current_device()
@@ -85,13 +87,13 @@ def _together(sampler: SamplerProxy, ours: Callable[[], None], theirs: str, argu
     def run() -> None:
         try:
             torch.cuda.set_device(device)
-            ours()
+            local()
             done.set_result(None)
         except Exception as error:
             done.set_exception(ActorError(f"NCCL did not reach the actors: {error}"))
 
-    answer = sampler.submit(theirs, argument)
+    answer = sampler.submit(remote, payload)
     threading.Thread(target=run, daemon=True).start()
-    if whole := sampler.result(answer):
+    if complete := sampler.result(answer):
         sampler.result(done)
-    return whole
+    return complete

@@ -46,27 +46,27 @@ class ActorPool:
         self._loading, self._paused_at = False, 0.0
         self._init_info = {"packed": True} if transfer == "ipc" else {}
         self._changed = asyncio.Condition()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         self._losses: list[str] = []
 
     async def connect(self) -> None:
         """Returns once all are up. `health` raises if one never will be."""
-        self._keepers = [asyncio.create_task(self._keep(n)) for n in range(len(self._starts))]
+        self._tasks = [asyncio.create_task(self._supervise(n)) for n in range(len(self._starts))]
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._up) == len(self._starts))
 
     async def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def health(self) -> Health:
-        for keeper in self._keepers:
-            if keeper.done():
-                keeper.result()
-        blank = any(actor.version is None for actor in self._up)
+        for task in self._tasks:
+            if task.done():
+                task.result()
+        wants_weights = any(actor.version is None for actor in self._up)
         starting = len(self._up) < len(self._starts)
-        return Health(starting, blank, tuple(self._losses), serving=bool(self._serving()))
+        return Health(starting, wants_weights, tuple(self._losses), serving=bool(self._serving()))
 
     async def generate(
         self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, affinity: ActorAffinity
@@ -159,7 +159,7 @@ class ActorPool:
         self._updating = [actor for actor in actors if not actor.lost.done()]
         return self._updating == actors
 
-    async def _keep(self, number: int) -> None:
+    async def _supervise(self, number: int) -> None:
         lost_at: list[int] = []
         for attempt in itertools.count():
             try:
@@ -167,7 +167,7 @@ class ActorPool:
             except ClusterError as error:
                 raise ActorError(f"vLLM actor {number} cannot start: {error}") from None
             actor.admitted = not (attempt and self._checked)
-            loss = f"vLLM actor {number} {await self._use(actor)}"
+            loss = f"vLLM actor {number} {await self._run_until_lost(actor)}"
             if actor.version is None and not (attempt and actor.server.process):
                 raise ActorError(loss)  # It never worked, or it is the user's and stayed away.
             lost_at = [v for v in lost_at if v > self.version - _RECENT_STEPS] + [self.version]
@@ -175,7 +175,7 @@ class ActorPool:
                 raise ActorError(f"after {len(lost_at) - 1} restarts (actor.max_restarts), {loss}")
             self._losses.append(loss)
 
-    async def _use(self, actor: Actor) -> str:
+    async def _run_until_lost(self, actor: Actor) -> str:
         """Until it is lost. Returns how."""
         process, config = actor.server.process, self._config
         try:
@@ -196,10 +196,11 @@ class ActorPool:
         if process is None:
             return f"({actor.server.url}) {actor.lost.result()}"
         how = describe_exit(process.status) if died and process.status else actor.lost.result()
-        words = process.error_tail()
-        if says_out_of_gpu_memory(words):  # torch's own advice names settings that do not help.
-            return OUT_OF_MEMORY + words[words.rindex("\n") :]
-        return how + words
+        error_tail = process.error_tail()
+        # torch's own advice names settings that do not help.
+        if says_out_of_gpu_memory(error_tail):
+            return OUT_OF_MEMORY + error_tail[error_tail.rindex("\n") :]
+        return how + error_tail
 
     async def _prepare(self, actor: Actor) -> None:
         await actor.take_over()
