@@ -74,9 +74,8 @@ class SdpaKernel:
             _attend(tile, k, v, *kept) for tile, kept in zip(tiles, self._kept, strict=False)
         ]
         if (start := TILE * len(self._kept)) < q.shape[1]:
-            rest = q[:, start:].to(
-                v.dtype
-            )  # As autocast would, which the backward pass is without.
+            # As autocast would, which the backward pass is without.
+            rest = q[:, start:].to(v.dtype)
             outputs.append(_RecomputedTiles.apply(rest, k.to(v.dtype), v, start, self._select))
         return torch.cat(outputs, dim=1)
 

@@ -70,11 +70,7 @@ class ModelSource:
             )
         tokenizer, corrections = load_tokenizer(name, folder, config)
         opened = _make_chat(tokenizer, chat or ChatConfig(), config.vocab_size)
-        declared = (
-            tokenizer.eos_token_id,
-            settings.get("eos_token_id"),
-            defaults.get("eos_token_id"),
-        )
+        declared = [tokenizer.eos_token_id, *(f.get("eos_token_id") for f in (settings, defaults))]
         stop_ids = {i for ids in declared for i in (ids if isinstance(ids, list) else [ids])}
         stops = sorted(i for i in stop_ids if i is not None)
         require_embeddings(name, tokenizer, config.vocab_size, stops[:1])

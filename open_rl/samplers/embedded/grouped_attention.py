@@ -83,10 +83,8 @@ class GroupCache:
             first, stop = max(0, start + 1 - window), min(start + _MASKED_QUERIES, length)
             mask = q.new_ones(stop - start, stop - first, dtype=torch.bool).tril_(start - first)
             mask.triu_(start - first + 1 - window)
-            rows, seen = (
-                slice(start - self.known_length, stop - self.known_length),
-                kv[:, :, first:stop],
-            )
+            rows = slice(start - self.known_length, stop - self.known_length)
+            seen = kv[:, :, first:stop]
             output[:, rows] = attend(q[None, :, rows], seen[:1], seen[1:], mask)[0]
         return output.transpose(0, 1)
 

@@ -1,6 +1,5 @@
 """The embedded sampler's memory of finished turns, so that the next computes only what is new."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,20 +13,17 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._entries: OrderedDict[bytes, torch.Tensor] = OrderedDict()
-        self._tokens = 0
+        self._entries: dict[bytes, torch.Tensor] = {}
 
     def clear(self) -> None:
         self._entries.clear()
-        self._tokens = 0
 
     def add(self, tokens: Sequence[int], keys_and_values: torch.Tensor) -> None:
         key = np.array(tokens, np.int32).tobytes()
-        self._tokens += 0 if key in self._entries else len(tokens)
+        self._entries.pop(key, None)  # A repeated sequence becomes the newest entry.
         self._entries[key] = keys_and_values
-        self._entries.move_to_end(key)
-        while self._tokens > self.capacity:
-            self._tokens -= self._entries.popitem(last=False)[1].shape[3]
+        while sum(entry.shape[3] for entry in self._entries.values()) > self.capacity:
+            del self._entries[next(iter(self._entries))]
 
     def longest(self, tokens: Sequence[int]) -> torch.Tensor | None:
         wanted = np.array(tokens, np.int32)

@@ -72,9 +72,8 @@ class ActorPool:
         self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, affinity: ActorAffinity
     ) -> Turn:
         while True:
-            while not (serving := self._serving()):
-                async with self._changed:
-                    await self._changed.wait()
+            async with self._changed:
+                serving = await self._changed.wait_for(self._serving)
             if affinity.actor not in serving:
                 affinity.actor = min(serving, key=lambda actor: actor.requests)
                 affinity.version = affinity.actor.version
