@@ -1,4 +1,10 @@
-"""Attention over token trees: FlexAttention for compiled blocks, SDPA otherwise."""
+"""Attention over the token trees of a pack, where each token attends only to its ancestors.
+
+Two kernels compute the same result. Compiled blocks use `FlexKernel`, and eager blocks use
+`SdpaKernel`. A kernel is built for one pack and one sliding window, and all layers with that window
+share it. It takes queries of shape [1, tokens, heads, head dim] and keys and values of shape
+[1, tokens, KV heads, head dim], and returns the shape of the queries.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,18 +19,27 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from open_rl.model.compiling import any_length
 from open_rl.packing.packs import TILE, PackedBatch
 
-# How many keys the tiles of one layer may keep on a CPU. A pack of 2,048 tokens needs up to 17,408.
+# On a CPU, the tiles of one layer keep at most this many keys in total for the backward pass. That
+# is enough for any pack of 2,048 tokens, which needs up to 17,408.
 _CPU_KEPT_KEYS = 2**15
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A copy from memory that is not pinned can wait for the GPU to finish its queue."""
+    """Copy an array to the device without waiting for the GPU.
+
+    The array is pinned first, because a copy from pageable memory can wait for the GPU's queued
+    work.
+    """
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _mask_mod(pack: PackedBatch, window: int | None, device: torch.device) -> Callable[..., Any]:
-    """The one rule for what a query sees, in the form of a FlexAttention `mask_mod`."""
+    """Return the rule for which keys a query sees, in the form of a FlexAttention `mask_mod`.
+
+    A query sees itself and its ancestors. A sliding window is measured in positions, not in indices
+    of the pack, because other branches can lie between a token and its ancestors.
+    """
     ends = any_length(to_device(pack.subtree_ends.astype(np.int32), device), 0)
     positions = any_length(to_device(pack.position_ids.astype(np.int32), device), 0)
 
@@ -38,11 +53,13 @@ def _mask_mod(pack: PackedBatch, window: int | None, device: torch.device) -> Ca
 
 
 class SdpaKernel:
-    """Gives each tile of queries only the keys that it can see, so cost follows the trees.
+    """Runs SDPA on one tile of queries at a time, with only the keys that the tile can see.
 
-    A tile holds a mask and, for the backward pass, a copy of its keys and values. Over all tiles
-    those grow with the square of the length. So on a CPU only the first tiles keep theirs, and the
-    rest are computed again in the backward pass.
+    The cost therefore depends on the depth of the trees, not on the square of the pack's length.
+
+    Each tile holds a mask and, for the backward pass, a copy of its keys and values. Over all tiles
+    of a long sequence, that memory is quadratic. So on a CPU only the first tiles keep their
+    copies, and the backward pass recomputes the other tiles.
     """
 
     def __init__(self, pack: PackedBatch, window: int | None, device: torch.device) -> None:
@@ -57,7 +74,7 @@ class SdpaKernel:
             self._kept.append((keys, mask))
 
     def _select(self, start: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the keys that the tile at `start` can see, and its [query, key] mask."""
+        """Return the indices of the keys that a tile sees, and the tile's [queries, keys] mask."""
         pack, window = self._pack, self._window
         stop = min(start + TILE, len(pack.input_ids))
         wanted = pack.subtree_ends[:stop] > start
@@ -68,13 +85,12 @@ class SdpaKernel:
         return keys, self._visible(None, None, queries[:, None], keys)
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        """From [1, token, head, dim] to the same shape."""
         tiles = q.split(TILE, dim=1)
         outputs = [
             _attend(tile, k, v, *kept) for tile, kept in zip(tiles, self._kept, strict=False)
         ]
         if (start := TILE * len(self._kept)) < q.shape[1]:
-            # As autocast would, which the backward pass is without.
+            # Cast explicitly, because the backward pass recomputes these tiles outside autocast.
             rest = q[:, start:].to(v.dtype)
             outputs.append(_RecomputedTiles.apply(rest, k.to(v.dtype), v, start, self._select))
         return torch.cat(outputs, dim=1)
@@ -92,10 +108,10 @@ def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor)
 
 
 class _RecomputedTiles(torch.autograd.Function):
-    """Attention for the queries from `start` on, which keeps only its inputs.
+    """Attention for the queries from index `start` on, which saves only its inputs for backward.
 
-    Results go into tensors that are allocated once. Small ones, left between each tile's ever
-    larger copies, would keep the allocator from reusing that memory.
+    The results go into tensors that are allocated once. Each tile's copy of the keys is larger than
+    the last, so small results left between those copies would keep the allocator from reusing them.
     """
 
     @staticmethod
@@ -119,6 +135,7 @@ class _RecomputedTiles(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (grad_out,), (q, k, v) = gradients, (saved.detach() for saved in ctx.saved_tensors)
         grad_q = torch.empty_like(q)
+        # Many tiles add to the gradient of one key, so the sums are kept in float32.
         grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
         for first in range(0, q.shape[1], TILE):
             tile, (keys, mask) = slice(first, first + TILE), ctx.select(ctx.start + first)
@@ -133,12 +150,18 @@ class _RecomputedTiles(torch.autograd.Function):
 
 
 class FlexKernel:
-    """Reads the empty, partial and full tiles off the trees, without evaluating the mask."""
+    """Runs FlexAttention with a block mask that is derived from the trees. It needs a padded pack.
+
+    FlexAttention skips an empty tile, evaluates the mask in a partial tile, and needs no mask in a
+    full tile. The extremes of `subtree_ends` and of the positions in each tile tell which kind it
+    is, so the mask never has to be evaluated for every pair of tokens.
+    """
 
     def __init__(self, pack: PackedBatch, window: int | None, device: torch.device) -> None:
         ends, positions = pack.subtree_ends.reshape(-1, TILE), pack.position_ids.reshape(-1, TILE)
         key_start = np.arange(len(ends)) * TILE
         query_start = key_start[:, None]
+        # Both arrays have shape [query tiles, key tiles].
         nonempty = (key_start <= query_start) & (ends.max(1) > query_start)
         full = (key_start < query_start) & (ends.min(1) >= query_start + TILE)
         if window is not None:
@@ -157,7 +180,11 @@ class FlexKernel:
         self.visible = _mask_mod(pack, window, device)
 
     def mask(self, length: int) -> BlockMask:
-        """Compiled code builds the mask itself, or it would take its length for a constant."""
+        """Return the block mask for a pack of `length` tokens.
+
+        Compiled code must call this itself. Given a finished mask, it would treat the length as a
+        constant and compile again for each new length.
+        """
         return BlockMask(
             (length, length), **self.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=self.visible
         )
@@ -165,7 +192,8 @@ class FlexKernel:
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         mask = self.mask(q.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        options: Any = {"IS_DIVISIBLE": True}  # Packs are whole tiles, so no load needs a bound.
+        # A padded pack is a multiple of the tile size, so loads need no bounds checks.
+        options: Any = {"IS_DIVISIBLE": True}
         output: Any = flex_attention(
             q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options
         )
@@ -173,9 +201,10 @@ class FlexKernel:
 
 
 class AttentionLayout:
-    """What one type of layer needs to know about a pack.
+    """The kernel and the RoPE tables of one pack, for one type of layer.
 
-    Not a dataclass or tuple: FSDP would look inside and round the angles to bfloat16.
+    `sin` and `cos` have shape [tokens, head dim]. This class is deliberately not a dataclass or a
+    tuple, because FSDP would look inside one of those and cast the tables to bfloat16.
     """
 
     def __init__(
@@ -185,7 +214,7 @@ class AttentionLayout:
 
 
 class TreeAttention(Attention):
-    """OLMo-core's projections, norms and RoPE, with the pack's positions and mask."""
+    """OLMo-core's attention layer, with its positions and its kernel taken from the pack."""
 
     def forward(self, x: torch.Tensor, layout: AttentionLayout) -> torch.Tensor:  # type: ignore[override]
         q, k, v = self._prepare_qkv(x, pos_sin=layout.sin, pos_cos=layout.cos)

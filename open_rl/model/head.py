@@ -1,6 +1,16 @@
-"""Logprobs of chosen tokens, in chunks, so that no [tokens, vocabulary] tensor is kept.
+"""Computes logprobs and entropies in chunks, so that no [tokens, vocabulary] tensor is kept.
 
-A chunk is a slice of the vocabulary, so each weight is read, and its gradient written, only once.
+A chunk is a slice of the vocabulary, not of the tokens, so a pass reads each row of the weight once
+and writes each row of its gradient once. The backward pass recomputes each chunk's logits.
+
+Let `z` be one token's logits divided by the temperature. Three numbers describe its softmax:
+
+    top    = max(z)
+    mass   = sum(exp(z - top))
+    moment = sum((z - top) * exp(z - top))
+
+They give `logprob = z[label] - top - log(mass)` and `entropy = log(mass) - moment / mass`. Each
+chunk has its own three numbers, which are rescaled to the overall `top` and added.
 """
 
 import math
@@ -15,12 +25,14 @@ from open_rl.model.constants import CPU_CHUNK_LOGITS, GPU_CHUNK_VOCAB
 from open_rl.model.onednn import product
 from open_rl.packing.packs import TILE
 
-# On a CPU, more rows make more chunks, and each chunk leaves a summary of every row. So rows are
-# taken this many at a time, or the summaries would grow with the square of their number.
+# A row is one token. On a CPU, more rows mean narrower and so more chunks, and each chunk leaves a
+# summary of every row. Rows are taken this many at a time, to keep that memory from being
+# quadratic.
 _CPU_ROWS = 2048
 
 
 def _tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
+    """Return the logits divided by the temperature, in at least float32."""
     tempered = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return tempered if temperature == 1 else tempered / temperature
 
@@ -28,7 +40,11 @@ def _tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
 def _summarise(
     logits: torch.Tensor, labels: torch.Tensor, temperature: float
 ) -> tuple[torch.Tensor, ...]:
-    """For each row: its top logit, two sums over the logits less that, and its label's logit."""
+    """Return one chunk's top, mass, moment and label logit, each with shape [rows].
+
+    `logits` has shape [rows, chunk], and `labels` counts from the start of the chunk. A label
+    outside the chunk gets a logit of 0, so the sum over all chunks is the label's own logit.
+    """
     tempered = _tempered(logits, temperature)
     top = tempered.amax(-1)
     shifted = tempered - top[:, None]
@@ -48,9 +64,14 @@ def _logit_gradients(
     grad_entropy: torch.Tensor | None,
     temperature: float,
 ) -> torch.Tensor:
+    """Return the gradient of the loss with respect to one chunk's logits, of shape [rows, chunk].
+
+    The other tensors have shape [rows]. `top`, `mass` and `entropy` cover the entire vocabulary.
+    """
     chosen = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     shifted = _tempered(logits, temperature) - top[:, None]
-    # A logit's gradient is -p for the logprob, and -p (log p + H) for the entropy.
+    # For a logit with probability p, the logprob's derivative is `chosen - p`, and the entropy's is
+    # `-p * (log p + entropy)`. `factor` collects everything that multiplies -p.
     factor = grad_logprob[:, None]
     if grad_entropy is not None:
         factor = factor + grad_entropy[:, None] * (shifted + (entropy - mass.log())[:, None])
@@ -59,12 +80,14 @@ def _logit_gradients(
 
 
 class _Kernels(NamedTuple):
+    """The two functions that run on each chunk, either eager or compiled."""
+
     summarise: Callable[..., tuple[torch.Tensor, ...]] = _summarise
     logit_gradients: Callable[..., torch.Tensor] = _logit_gradients
 
 
 def _fused(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a kernel whose tensors are all [rows] or [rows, words], for any number of either."""
+    """Compile a kernel whose tensors have shape [rows] or [rows, chunk], for any size of either."""
     compiled = compiled_for_any_length(kernel)
 
     def marked(value: Any) -> Any:
@@ -75,6 +98,11 @@ def _fused(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
+    """Maps hidden states [rows, hidden size] and labels [rows] to logprobs and entropies [rows].
+
+    `weight` has shape [vocabulary, hidden size].
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -90,6 +118,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             )
             for chunk in _chunks(labels, weight)
         ]
+        # Each of these has shape [chunks, rows].
         tops, masses, moments, chosen = map(torch.stack, zip(*summaries, strict=True))
         top = tops.amax(0)
         scales = (tops - top).exp()
@@ -97,7 +126,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         entropy = mass.log() - (scales * (moments + (tops - top) * masses)).sum(0) / mass
         ctx.save_for_backward(hidden, weight, labels, top, mass, entropy)
         ctx.temperature, ctx.kernels = temperature, kernels
-        ctx.set_materialize_grads(False)  # Few losses have the entropy in them.
+        # Most losses do not use the entropy. Its gradient then arrives as None, which saves work.
+        ctx.set_materialize_grads(False)
         return chosen.sum(0) - top - mass.log(), entropy
 
     @staticmethod
@@ -120,17 +150,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 
 def _chunks(labels: torch.Tensor, weight: torch.Tensor) -> list[slice]:
+    """Return the slices into which the vocabulary is split for this many labels."""
     on_cpu = TILE * math.ceil(CPU_CHUNK_LOGITS / max(1, len(labels)) / TILE)
     size = GPU_CHUNK_VOCAB if weight.is_cuda else on_cpu
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
 class TargetHead(LMHead):
-    """Returns the logprob of each label, and the entropy there, in place of logits."""
+    """A language-model head that returns each label's logprob and entropy, in place of logits."""
 
     _kernels = _Kernels()
 
     def fuse_kernels(self) -> None:
+        """Compile the work on each chunk's logits, so that it makes fewer passes over memory."""
         self._kernels = _Kernels(*map(_fused, _Kernels()))
 
     def forward(  # type: ignore[override]
@@ -140,9 +172,15 @@ class TargetHead(LMHead):
         temperature: float,
         tied_weight: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the logprob of each label and the entropy of its distribution, both [rows].
+
+        `hidden` has shape [rows, hidden size], and row `i` predicts `labels[i]`. `tied_weight` is
+        the embedding matrix if the model ties its head to it, and None otherwise.
+        """
         assert self.norm is not None
         weight = self.w_out.weight if tied_weight is None else tied_weight
-        kernels = self._kernels if len(labels) > 1 else _Kernels()  # 0 and 1 would compile anew.
+        # torch would compile separate graphs for 0 rows and for 1 row, so those cases run eagerly.
+        kernels = self._kernels if len(labels) > 1 else _Kernels()
         hidden = self.norm(hidden)
         if hidden.is_cuda or len(labels) <= _CPU_ROWS:
             return _ChunkedLogprobs.apply(hidden, weight, labels, temperature, kernels)

@@ -1,4 +1,4 @@
-"""Loads a model's weights with transformers, which knows every way they are stored."""
+"""Loads a model's weights with transformers, which knows every format that they are stored in."""
 
 from typing import Any
 
@@ -9,7 +9,11 @@ from open_rl.model.source import ModelSource
 
 
 def load_hf_model(source: ModelSource, **options: Any) -> Any:
-    """The model in transformers. It would fill a missing weight at random; this refuses."""
+    """Return transformers' own model for a source. `options` go to `from_pretrained`.
+
+    A missing or unexpected weight raises `ModelError`. transformers alone would only warn, and
+    would initialise a missing weight at random.
+    """
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             source.repository,
@@ -19,7 +23,8 @@ def load_hf_model(source: ModelSource, **options: Any) -> Any:
             trust_remote_code=False,
             **options,
         )
-    except Exception as error:  # From safetensors, torch, the Hub or the file system.
+    # safetensors, torch, the Hub and the file system share no error type.
+    except Exception as error:
         raise ModelError(f"model: the weights of {source.name} did not load: {error}") from None
     problems = [f"{name} is missing" for name in sorted(report["missing_keys"])]
     problems += [f"{name} is not in config.json" for name in sorted(report["unexpected_keys"])]

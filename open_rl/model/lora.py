@@ -1,4 +1,8 @@
-"""Low-rank adapters: peft's layers on a Policy, and their weights under Hugging Face names."""
+"""Low-rank adapters (LoRA): adds peft's layers to a policy, and merges their weights for export.
+
+An adapted layer computes with `W + scale * B @ A`, where the base weight `W` is frozen, `A` has
+shape [rank, inputs] and `B` has shape [outputs, rank].
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -18,17 +22,19 @@ _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
 def is_adapter(name: str) -> bool:
+    """Return whether the weight with this name belongs to an adapter."""
     return ".lora_" in name
 
 
 def _peft_config(config: LoraConfig, **settings: Any) -> Any:
-    import peft  # It takes seconds, and most runs do without.
+    import peft  # Importing peft takes seconds, and most runs do not need it.
 
     settings = {"target_modules": config.targets} | settings
     return peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, **settings)
 
 
 def save_adapter_config(config: LoraConfig, base: ModelSource, folder: Path) -> None:
+    """Write the adapter_config.json with which peft loads the adapters onto their base model."""
     name = base.repository if base.revision else str(base.folder.resolve())
     _peft_config(
         config, task_type="CAUSAL_LM", base_model_name_or_path=name, revision=base.revision
@@ -36,7 +42,10 @@ def save_adapter_config(config: LoraConfig, base: ModelSource, folder: Path) -> 
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, targets: list[str]) -> None:
-    """To a frozen model on the meta device. They are float32, whatever the model is."""
+    """Add adapters to the `targets` modules of a frozen model that is still on the meta device.
+
+    The adapters are float32, whatever the precision of the base weights.
+    """
     import peft
 
     peft.inject_adapter_in_model(
@@ -45,12 +54,16 @@ def add_adapters(model: nn.Module, config: LoraConfig, targets: list[str]) -> No
     for layer in _layers(model):
         layer.lora_A.float()
         layer.lora_B.float()
-        layer.cast_input_dtype_enabled = False  # Autocast would only cast it back.
+        # peft would cast the input to float32, only for autocast to cast it back.
+        layer.cast_input_dtype_enabled = False
 
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """By their scale. peft's own switch also freezes them, which FSDP would not undo."""
+    """Make the model compute as its base model, by setting the scale of every adapter to 0.
+
+    peft's own switch also freezes the adapters, and under FSDP they would stay frozen.
+    """
     layers = _layers(model)
     for layer in layers:
         layer.set_scale("default", 0)
@@ -62,7 +75,11 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 def initial_adapters(weights: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
-    """As peft draws them, but the same on every rank. B is 0, so the model starts unchanged."""
+    """Return initial values for the adapters among `weights`, which have Hugging Face names.
+
+    `A` is drawn as peft draws it, but from `seed`, so that every rank gets the same values. `B` is
+    0, so the adapted model starts out equal to the base model.
+    """
     generator = torch.Generator().manual_seed(seed)
     adapters = {name: torch.zeros(w.shape) for name, w in weights.items() if is_adapter(name)}
     for name, adapter in adapters.items():
@@ -84,7 +101,10 @@ def fingerprint(base: Mapping[str, Tensor]) -> Tensor:
 
 
 def require_same_base(name: str, saved: Tensor, found: Tensor) -> None:
-    """A checkpoint of adapters means nothing on other weights, and nothing else would show it."""
+    """Raise `ModelError` unless the base model has the fingerprint that a checkpoint saved.
+
+    Adapters are meaningless on other base weights, but they would load there without any error.
+    """
     if not saved.equal(found):
         raise ModelError(
             f"model: {name} has changed. These are not the weights that the adapters were trained "
@@ -93,7 +113,10 @@ def require_same_base(name: str, saved: Tensor, found: Tensor) -> None:
 
 
 def merged(weights: dict[str, Tensor], scale: float, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Adds in any adapters before the one rounding. To save memory, it empties `weights`."""
+    """Return the base weights in `dtype`, with any adapters added in.
+
+    The sum is taken in float32, so it is rounded only once. To save memory, this empties `weights`.
+    """
 
     def take(name: str) -> Tensor:
         weight, module = weights.pop(name), name.removesuffix(".weight")

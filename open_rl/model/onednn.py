@@ -1,4 +1,7 @@
-"""Float32 matrix products on a CPU. torch's default, MKL, leaves AVX-512 unused on AMD's."""
+"""Runs float32 matrix products on a CPU through oneDNN.
+
+torch's default library for them, MKL, does not use AVX-512 on AMD processors.
+"""
 
 import os
 from typing import Any
@@ -8,15 +11,16 @@ from torch import nn
 from torch.backends.cpu import get_cpu_capability
 
 _USEFUL = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
-# Each new shape costs oneDNN a kernel build, which a small product does not repay.
+# oneDNN builds a kernel for each new shape, which costs more than it saves on a small product.
 _MIN_MULTIPLICATIONS = 2**21
-# torch and oneDNN each keep the kernels of 1,024 shapes, or 700 MiB. Packs seldom repeat a shape.
+# By default, torch and oneDNN each cache the kernels of 1,024 shapes, which takes 700 MiB. Packs
+# seldom repeat a shape, so much smaller caches do as well.
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 
 def product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """`rows @ columns.T`, with no gradient."""
+    """Return `rows @ columns.T`, for shapes [..., k] and [n, k]. It may have no backward pass."""
     suits = _USEFUL and rows.is_cpu and rows.dtype == torch.float32
     if suits and rows.numel() * len(columns) >= _MIN_MULTIPLICATIONS:
         return torch.ops.mkldnn._linear_pointwise(rows, columns, None, "none", [], "")
@@ -24,8 +28,11 @@ def product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
 
 
 class _Product(torch.autograd.Function):
+    """`product` with a backward pass, which uses `product` too."""
+
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        # Only the weight's gradient needs the inputs, so a frozen layer does not keep them.
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         return product(inputs, weight)
 
@@ -49,7 +56,7 @@ class _Linear(nn.Module):
 
 
 def use_onednn(model: nn.Module) -> None:
-    """Replaces its linear layers by ones with the same parameters."""
+    """Replace each linear layer of a model with one that uses oneDNN and the same parameters."""
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear):
             model.set_submodule(name, _Linear(module))

@@ -1,4 +1,4 @@
-"""An OLMo-core transformer, shaped after a Hugging Face config, that scores packs."""
+"""The model that is trained: an OLMo-core transformer, built from a Hugging Face config."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,12 +27,16 @@ from open_rl.packing.packs import PackedBatch
 
 
 class Policy(Transformer):
-    """Built on the meta device. Shard it if need be, then call `load_hf_weights`."""
+    """An OLMo-core `Transformer` that reads a pack and returns the logprobs of its trained tokens.
+
+    A new policy is on the meta device and has no weights. Shard it if necessary, and then call
+    `load_hf_weights`. `compute_dtype` is the precision of the activations.
+    """
 
     def __init__(self, source: ModelSource, compute_dtype: torch.dtype = torch.float32) -> None:
         config = source.config
         olmo = config.model_type.startswith("olmo")
-        # The two differ in where they round to bfloat16.
+        # These two RMS norms differ only in where they round to bfloat16.
         norm_type = LayerNormType.rms if olmo else LayerNormType.qwen_rms
         norm = LayerNormConfig(name=norm_type, eps=config.rms_norm_eps, bias=False)
         shape = {"d_model": config.hidden_size, "vocab_size": config.vocab_size}
@@ -41,7 +45,8 @@ class Policy(Transformer):
             n_layers=config.num_hidden_layers,
             block=TransformerBlockConfig(
                 name=TransformerBlockType.reordered_norm if olmo else TransformerBlockType.default,
-                sequence_mixer=AttentionConfig(n_heads=1),  # Replaced below, as is the head.
+                # This attention and the head are placeholders, which are replaced below.
+                sequence_mixer=AttentionConfig(n_heads=1),
                 feed_forward=FeedForwardConfig(
                     hidden_size=config.intermediate_size, bias=getattr(config, "mlp_bias", False)
                 ),
@@ -55,12 +60,13 @@ class Policy(Transformer):
         self.lm_head: TargetHead = TargetHead(
             **shape, layer_norm=norm, bias=False, init_device="meta"
         )
-        # A tied head borrows the embeddings on each call, so there is no second name to untie.
+        # A tied head has no weight of its own, and is handed the embeddings on each call. With only
+        # one parameter, sharding and loading cannot break the tie.
         self.tie_word_embeddings = config.tie_word_embeddings
         if self.tie_word_embeddings:
             del self.lm_head.w_out
         self.source, self.compute_dtype = source, compute_dtype
-        # Under adapters: the factor of their output, and what identifies the weights below them.
+        # With LoRA, these are the scale of the adapters and the fingerprint of the base weights.
         self.adapter_scale, self.base_fingerprint = 0.0, torch.empty(0)
         self._kernel: type[SdpaKernel | FlexKernel] = SdpaKernel
         self._frequencies = {
@@ -68,9 +74,10 @@ class Policy(Transformer):
         }
 
     def apply_compile(self) -> None:
-        """Compiles the blocks around FlexAttention. Packs must be padded to whole tiles."""
+        """Compile the head, and the blocks with FlexAttention. Packs must then be padded."""
         self._kernel = FlexKernel
-        # Every block runs the same code, in a variant for each kind of layer, model and pass.
+        # All blocks share one function, and torch compiles a variant of it for each type of layer,
+        # each model and each kind of pass. That can exceed torch's default limit on variants.
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, 64)
         for block in self.blocks.values():
@@ -80,7 +87,10 @@ class Policy(Transformer):
     def forward(  # type: ignore[override]
         self, pack: PackedBatch, temperature: float = 1.0
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logprob of each of `pack.targets`, and the entropy of its distribution."""
+        """Return the logprob of each trained token, and the entropy of its distribution.
+
+        Both have shape [trained tokens], in the order of `pack.targets`.
+        """
         device, targets = self.device, pack.targets
         layouts = {kind: self._lay_out(pack, kind) for kind in self._frequencies}
         mixed = self.compute_dtype == torch.bfloat16
@@ -88,6 +98,7 @@ class Policy(Transformer):
             hidden = self.embeddings(to_device(pack.input_ids[None], device)).to(self.compute_dtype)
             for block, kind in zip(self.blocks.values(), self.source.layer_types, strict=True):
                 hidden = block(hidden, layout=layouts[kind])
+        # A token is predicted from its parent in the tree, which need not be the token before it.
         return self.lm_head(
             hidden[0].index_select(0, to_device(pack.parents[targets], device)),
             to_device(pack.input_ids[targets], device),
@@ -96,6 +107,7 @@ class Policy(Transformer):
         )
 
     def _lay_out(self, pack: PackedBatch, layer_type: str) -> AttentionLayout:
+        """Return the attention kernel and the RoPE tables that all layers of one type share."""
         frequencies, scale = self._frequencies[layer_type]
         positions = to_device(pack.position_ids, self.device)
         angles = (positions[:, None] * to_device(frequencies, self.device)).repeat(1, 2)
@@ -106,13 +118,18 @@ class Policy(Transformer):
 def _run_block(
     compiled: Callable[..., Any], hidden: torch.Tensor, layout: AttentionLayout
 ) -> torch.Tensor:
-    """The length is marked here because FSDP's hook hands the block a new tensor."""
+    """Run a compiled block on hidden states of shape [1, tokens, hidden size].
+
+    The length is marked as dynamic only here, because FSDP's hook hands the block a new tensor.
+    """
     return compiled(any_length(hidden, 1), layout=layout)
 
 
 def _build_attention(source: ModelSource, layer: int, norm: LayerNormConfig) -> TreeAttention:
+    """Return one layer's attention, with the biases, norms and RoPE of the model's family."""
     config, kind = source.config, source.config.model_type
-    uses_rope = kind != "smollm3" or config.no_rope_layers[layer]  # 1 there means RoPE.
+    # Despite its name, SmolLM3's `no_rope_layers` holds 1 for a layer that uses RoPE.
+    uses_rope = kind != "smollm3" or config.no_rope_layers[layer]
     attention = TreeAttention(
         d_model=config.hidden_size,
         n_heads=config.num_attention_heads,
@@ -131,7 +148,10 @@ def _build_attention(source: ModelSource, layer: int, norm: LayerNormConfig) -> 
 
 
 def _rope_frequencies(source: ModelSource, layer_type: str) -> tuple[Any, float]:
-    """Scaled frequencies come from transformers, which defines what a config's keys mean."""
+    """Return RoPE's inverse frequencies, of shape [head dim / 2], and the scale of its tables.
+
+    Scaled frequencies come from transformers, because it defines what the keys of a config mean.
+    """
     rope, cpu = source.rope(layer_type), torch.device("cpu")
     if rope["rope_type"] == "default":
         return compute_inv_freqs(rope["rope_theta"], source.head_dim, cpu).numpy(), 1.0

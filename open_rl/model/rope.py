@@ -1,7 +1,8 @@
-"""Reads RoPE settings from config.json in any spelling, so that none is dropped in silence.
+"""Reads the RoPE settings of a config.json in any spelling, so that none is silently dropped.
 
-A config may spread them over `rope_theta`, `rope_scaling` and `rope_parameters`, flat or by type of
-layer. transformers, and so vLLM, reads only some of those combinations in full.
+A config may spread its settings over `rope_theta`, `rope_scaling` and `rope_parameters`, either
+flat or by type of layer. transformers, and therefore vLLM, ignores parts of some of those
+combinations.
 """
 
 import math
@@ -14,13 +15,13 @@ from transformers import AutoConfig
 
 from open_rl.errors import ModelError
 
-# What transformers raises for a config that it cannot read.
+# transformers raises one of these for a config that it cannot read.
 _CONFIG_ERRORS = (ValueError, KeyError, TypeError, AttributeError, StrictDataclassError)
 
 _FULL = "full_attention"
 _LAYER_TYPES = (_FULL, "sliding_attention")
-# The keys that each type of scaling reads. The other types change with the length of the input, so
-# under them a token's logprob is not well defined.
+# The supported types of scaling, with the keys that each reads. The other types change with the
+# length of the input, so under them a token's logprob is not well defined.
 _SCALING_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -31,7 +32,7 @@ _SCALING_KEYS = {
     ),
 }
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
-# Keys that may stand at the top of a config as well as among its RoPE settings.
+# These keys may appear at the top level of a config as well as inside one of `_SECTIONS`.
 _SHARED_KEYS = ("rope_theta", "rope_type", "partial_rotary_factor", _ORIGINAL_LENGTH)
 _SECTIONS = ("rope_parameters", "rope_scaling")
 _SYNONYMS = {
@@ -40,19 +41,23 @@ _SYNONYMS = {
     "rotary_pct": "partial_rotary_factor",
     "rotary_emb_fraction": "partial_rotary_factor",
 }
-# At these values a key changes nothing, so it contradicts no other value either.
+# A key with its neutral value has no effect, so it cannot contradict another value of that key.
 _NEUTRAL = {"rope_type": "default", "partial_rotary_factor": 1, "truncate": True}
 
 
 def build_config(settings: dict[str, Any]) -> Any:
-    """Return transformers' reading of a config.json. It would edit the dicts that it is given."""
+    """Return transformers' config object for the contents of a config.json.
+
+    The settings are copied first, because transformers edits the dicts that it is given.
+    """
     return AutoConfig.for_model(**deepcopy(settings))
 
 
 def with_explicit_rope(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return a config.json from which transformers and vLLM read every RoPE setting of this one.
+    """Return a config.json from which transformers and vLLM read all RoPE settings in `settings`.
 
-    That is `settings` itself if they already do. A setting that cannot be honoured is refused.
+    The result is the `settings` object itself if they already read it in full. A setting that
+    cannot be honoured raises `ModelError`, whose message calls the model `name`.
     """
     try:
         explicit = _explicit(settings)
@@ -66,7 +71,7 @@ def with_explicit_rope(name: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explicit(settings: dict[str, Any]) -> dict[str, Any]:
-    """Move every RoPE setting into `rope_parameters`, as transformers itself saves a config."""
+    """Return the config with all RoPE settings in `rope_parameters`, as transformers saves it."""
     stated = {key: value for key, value in settings.items() if _is_about_rope(key, settings)}
     rest = {key: value for key, value in settings.items() if key not in stated}
     defaults = build_config(rest)
@@ -82,15 +87,15 @@ def _explicit(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_about_rope(key: str, settings: dict[str, Any]) -> bool:
-    if key.startswith("no_rope_layer"):  # SmolLM3 reads these itself.
+    if key.startswith("no_rope_layer"):  # Only SmolLM3 reads these keys.
         return settings["model_type"] != "smollm3"
-    if key == "ignore_keys_at_rope_validation":  # transformers keeps this note for itself.
+    if key == "ignore_keys_at_rope_validation":  # This is transformers' own bookkeeping.
         return False
     return key == _ORIGINAL_LENGTH or not {"rope", "mrope", "rotary"}.isdisjoint(key.split("_"))
 
 
 def _as_read(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return transformers' RoPE settings, less the old name of `rope_type`, which it leaves in."""
+    """Return the RoPE settings that transformers reads, without its leftover alias `type`."""
     ropes = build_config(settings).rope_parameters
     for rope in (ropes, *ropes.values()):
         if isinstance(rope, dict):
@@ -99,8 +104,11 @@ def _as_read(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gather(stated: dict[str, Any], layer_type: str, by_type: bool) -> dict[str, Any]:
-    """Merge all that a config states about one type of layer, and refuse contradictions."""
-    entries = []  # Each is a place in the config, a key and its value.
+    """Merge all RoPE settings that apply to one type of layer, and refuse contradictions.
+
+    `by_type` says whether the architecture has separate settings for each type of layer.
+    """
+    entries = []  # Each entry is a path in the config, a key at that path, and its value.
     for key, value in stated.items():
         if _SYNONYMS.get(key, key) in _SHARED_KEYS:
             entries.append(("", key, value))
@@ -108,7 +116,7 @@ def _gather(stated: dict[str, Any], layer_type: str, by_type: bool) -> dict[str,
             raise ValueError(f"{key} is not supported, and transformers would ignore it")
     for name in _SECTIONS:
         section = _mapping(name, stated.get(name))
-        # OLMo 3 was trained with its scaling on the full layers alone, and one theta for all.
+        # OLMo 3 was trained with scaling only in its full-attention layers, but one theta in all.
         scaled = layer_type == _FULL or not by_type
         flat = [key for key in section if key not in _LAYER_TYPES]
         entries += [(f"{name}.", k, section[k]) for k in flat if scaled or k == "rope_theta"]
@@ -136,7 +144,11 @@ def _mapping(name: str, value: Any) -> dict[str, Any]:
 
 
 def _checked(rope: dict[str, Any], defaults: Any) -> dict[str, Any]:
-    """Fill in what transformers and vLLM would default differently, and refuse what is unused."""
+    """Return complete settings for one type of layer, and refuse any key that would be ignored.
+
+    Values for which transformers and vLLM have different defaults are written out. `defaults` is
+    the model's config without its RoPE settings.
+    """
     kind = rope.pop("rope_type", "default")
     if kind not in _SCALING_KEYS:
         raise ValueError(f"{kind} RoPE scaling is not supported")
@@ -147,7 +159,7 @@ def _checked(rope: dict[str, Any], defaults: Any) -> dict[str, Any]:
         longest = defaults.max_position_embeddings
         if "factor" not in rope and rope.get(_ORIGINAL_LENGTH):
             rope["factor"] = longest / rope[_ORIGINAL_LENGTH]
-        # The YaRN authors' own key multiplies the usual factor of the attention.
+        # `attn_factor`, the key in YaRN's own code, multiplies the default attention factor.
         if {"attn_factor", "factor"} <= rope.keys() and "attention_factor" not in rope:
             usual = 1 + 0.1 * math.log(max(1, rope["factor"]))
             rope["attention_factor"] = usual * rope.pop("attn_factor")

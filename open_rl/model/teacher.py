@@ -1,4 +1,4 @@
-"""Opens the model to distil from. It scores the student's ids, so they must mean the same to it."""
+"""Opens the teacher for distillation, and checks that it can score the student's token ids."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from open_rl.model.source import ModelSource
 
 @contextmanager
 def as_teacher() -> Iterator[None]:
-    """Makes an error about `model` name the teacher's key."""
+    """Make a `ModelError` from this block name the config key `teacher.model`, not `model`."""
     try:
         yield
     except ModelError as error:
@@ -20,6 +20,7 @@ def as_teacher() -> Iterator[None]:
 def open_teacher(
     config: TeacherConfig, student: ModelSource, revision: str | None = None
 ) -> ModelSource:
+    """Open the teacher, and refuse it unless it has the student's token for each id."""
     with as_teacher():
         teacher = ModelSource.open(config.model, revision=revision)
         theirs = teacher.tokenizer.get_vocab()

@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer as its tokenizer.json defines it, and checks that it keeps text."""
+"""Loads a model's tokenizer as its tokenizer.json defines it, and checks that it preserves text."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from open_rl.errors import ModelError
 
-# Tokenizers differ most in how they split whitespace, digits, contractions and other scripts.
+# Two tokenizers are compared on this text. It has what they most often split differently:
+# whitespace, digits, contractions and scripts other than Latin.
 _PROBE_TEXT = (
     "It's 1234567, or  8.50%: DON'T camelCase (x_1) a/b!\n\n1. def f():\r\n\t    return [-2]  \n"
     " café cafe\u0301 \ufb01n жук 中文 हिंदी 🙂 "
@@ -18,10 +19,12 @@ _PLAIN_WORDS = ("the", "quick", "fox", "a", "b", "7", "42", "жук", "π")
 
 
 def load_tokenizer(name: str, folder: Path, config: Any = None) -> tuple[Any, dict[str, str]]:
-    """Return the tokenizer, and what tokenizer_config.json needs for others to load the same one.
+    """Return the tokenizer, and the keys that tokenizer_config.json needs to describe it correctly.
 
-    transformers takes only the vocabulary from tokenizer.json, and the rules from the class that
-    the folder names. Where those rules give other tokens or text, the file's are used.
+    transformers takes only the vocabulary from tokenizer.json. It takes the rules for splitting
+    text from the class that the folder names. If that class encodes or decodes differently from
+    tokenizer.json, then tokenizer.json wins, and the returned keys make other programs follow it
+    too.
     """
     file, corrections = folder / "tokenizer.json", {}
     try:
@@ -43,10 +46,11 @@ def load_tokenizer(name: str, folder: Path, config: Any = None) -> tuple[Any, di
 
 
 def require_embeddings(name: str, tokenizer: Any, vocab_size: int, stop_ids: list[int]) -> None:
-    """Refuse a tokenizer that would give the model an id past its embeddings.
+    """Refuse a tokenizer that would give the model an id for which it has no embedding.
 
-    Real checkpoints have added tokens, such as one for padding, that were never given an embedding.
-    Those may stay, unless the model needs them to start, mark or stop a text.
+    Some published checkpoints have added tokens, such as one for padding, that never got an
+    embedding. Such a token is allowed unless it starts every text, appears in the chat template, or
+    is one of `stop_ids`.
     """
     backend, added = tokenizer.backend_tokenizer, tokenizer.added_tokens_decoder
     template = str(tokenizer.chat_template)
@@ -63,6 +67,7 @@ def require_embeddings(name: str, tokenizer: Any, vocab_size: int, stop_ids: lis
 
 
 def _probe(backend: Tokenizer) -> tuple[list[int], str]:
+    """Return the ids of `_PROBE_TEXT`, and the text that those ids decode to."""
     backend.no_truncation()
     backend.no_padding()
     ids = backend.encode(_PROBE_TEXT, add_special_tokens=False).ids
@@ -70,7 +75,10 @@ def _probe(backend: Tokenizer) -> tuple[list[int], str]:
 
 
 def _require_round_trip(name: str, tokenizer: Any) -> None:
-    """Words must come back whole and apart. A small vocabulary is tried on those it can spell."""
+    """Refuse a tokenizer if encoding and decoding changes plain words or joins them together.
+
+    A tokenizer with a small vocabulary is tested only on the words that it can spell.
+    """
     backend = tokenizer.backend_tokenizer
     unknown = {tokenizer.unk_token, getattr(backend.model, "unk_token", None)}
 
@@ -81,7 +89,7 @@ def _require_round_trip(name: str, tokenizer: Any) -> None:
         return unknown.isdisjoint(map(backend.id_to_token, encode(text)))
 
     def can_spell(text: str) -> bool:
-        """Without an unknown token, a character that the vocabulary lacks is simply dropped."""
+        """Also test each letter, since a tokenizer with no unknown token drops what it lacks."""
         return is_known(text) and all(encode(f"a{letter}") != encode("a") for letter in text)
 
     words = list(filter(can_spell, _PLAIN_WORDS))

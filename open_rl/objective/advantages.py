@@ -1,4 +1,7 @@
-"""Decides which episodes are trained, and turns their rewards into advantages."""
+"""Decides which episodes are trained, and turns their rewards into advantages.
+
+An advantage function takes one group's `rewards`, of shape [episodes], and returns that shape.
+"""
 
 import math
 from collections import Counter
@@ -15,30 +18,35 @@ _STD_EPSILON = 1e-6
 
 
 def rewards_differ(rewards: Sequence[float | None] | np.ndarray) -> bool:
-    """Whether the judged rewards differ by more than rounding."""
+    """Return whether the rewards differ by more than rounding error. A None is ignored."""
     judged = [reward for reward in rewards if reward is not None]
     return bool(judged) and not math.isclose(min(judged), max(judged), rel_tol=1e-12, abs_tol=1e-12)
 
 
 def centred(rewards: np.ndarray) -> np.ndarray:
+    """Subtract the group's mean. Equal rewards give exactly 0, so no rounding error is trained."""
     return rewards - rewards.mean() if rewards_differ(rewards) else np.zeros_like(rewards)
 
 
 def standardised(rewards: np.ndarray) -> np.ndarray:
+    """Subtract the group's mean and divide by its standard deviation, as GRPO does."""
     return batch_normalised(rewards, rewards)
 
 
 def batch_normalised(rewards: np.ndarray, step_rewards: np.ndarray) -> np.ndarray:
+    """Subtract the group's mean and divide by the standard deviation of the step's rewards."""
     spread = step_rewards.std(ddof=1) if len(step_rewards) > 1 else 0.0
     return centred(rewards) / (spread + _STD_EPSILON)
 
 
 def leave_one_out(rewards: np.ndarray) -> np.ndarray:
-    """Each reward less the mean of the others."""
+    """Subtract from each reward the mean of the group's other rewards, as RLOO does."""
+    # For a group of n, that difference equals the centred reward times n / (n - 1).
     return centred(rewards) * len(rewards) / max(1, len(rewards) - 1)
 
 
 def none(episodes: list[Episode]) -> np.ndarray:
+    """Give every episode an advantage of 0, for objectives that use no rewards."""
     return np.zeros(len(episodes))
 
 
@@ -49,7 +57,13 @@ _BUILTINS: dict[str, Callable[..., np.ndarray]] = {
 
 
 def select(group: Group, objective: ObjectiveConfig, drop_equal_rewards: bool) -> bool:
-    """Gives each episode its status, and says whether any is trained."""
+    """Set the status of each episode of a group, and return whether any of them is trained.
+
+    The status is "trained", or else the reason why not: "abstained" if the episode has no reward,
+    "equal_rewards" if its group has nothing to compare, or "truncated" if a limit cut it off and
+    `objective.mask_truncated` is set. An objective that uses no rewards also trains on an episode
+    without one, unless that episode failed or has no trained token.
+    """
     if objective.uses_rewards:
         _keep_one_problem(group)
     dropped = drop_equal_rewards and not rewards_differ(group.rewards)
@@ -66,7 +80,11 @@ def select(group: Group, objective: ObjectiveConfig, drop_equal_rewards: bool) -
 
 
 def _keep_one_problem(group: Group) -> None:
-    """Make each episode abstain that an env began otherwise than most of its group."""
+    """Remove the reward of each episode whose opening is not the most common in its group.
+
+    An environment that draws its own problem may give each episode a different one, and rewards for
+    different problems cannot be compared.
+    """
     judged = [episode for episode in group.episodes if episode.score.reward is not None]
     openings = Counter(episode.text.opening for episode in judged)
     for episode in judged:
@@ -79,14 +97,17 @@ def _keep_one_problem(group: Group) -> None:
 
 
 class Advantages(ObjectiveFunction):
+    """The function that `objective.advantages` names, applied to the groups of a step."""
+
     def __init__(self, config: ObjectiveConfig) -> None:
         inputs = ("rewards", "step_rewards", "episodes")
         super().__init__(config, "advantages", _BUILTINS, inputs, AdvantageError)
 
     def assign(self, groups: Sequence[Group]) -> list[Episode]:
-        """Returns the trained episodes of a step's selected groups, each with its advantage.
+        """Set the advantages in groups that `select` has seen, and return the trained episodes.
 
-        An abstention sways no other episode. A masked one still counts in its group's baseline.
+        An episode that abstained has no effect on the others. A truncated episode that is masked is
+        not trained, but its reward still counts in its group's baseline.
         """
         kept = [group for group in groups if group.trained]
         judged = [[e for e in group.episodes if e.status != "abstained"] for group in kept]

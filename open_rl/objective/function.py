@@ -1,4 +1,4 @@
-"""A surrogate or an advantage function, ours or a user's. It gets the arguments that it names."""
+"""Loads a surrogate or an advantage function, and calls it with the arguments that it names."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -8,12 +8,19 @@ from open_rl.config.objective import ObjectiveConfig
 from open_rl.errors import ConfigError, OpenRLError, nearest
 from open_rl.system import user_code
 
-# Keys of the objective that mean something only to a function that names them.
+# These keys of the objective have an effect only if a function takes an argument of that name.
 SETTINGS = ("clip_low", "clip_high", "dual_clip", "tau_positive", "tau_negative")
 
 
 class ObjectiveFunction:
-    """The function that `objective.<key>` names. `inputs` are what a call can give it."""
+    """A built-in function or a user's `FILE.py:FUNCTION`, whose signature is checked on loading.
+
+    :param config: The objective, whose `SETTINGS` and `options` the function may take as arguments.
+    :param key: The key of the objective that names the function: "surrogate" or "advantages".
+    :param builtins: The built-in functions, by name.
+    :param inputs: The names of the values that each call offers to the function.
+    :param error: The type of error to raise when the function fails.
+    """
 
     def __init__(
         self,
@@ -37,6 +44,7 @@ class ObjectiveFunction:
         offered = [*inputs, *settings]
         for name, parameter in parameters.items():
             optional = parameter.default is not parameter.empty
+            # The config's value would silently override the function's own default.
             if optional and name in SETTINGS and parameter.default != settings[name]:
                 raise ConfigError(
                     f"{self._label} has its own default for {name}, but would get "
@@ -54,4 +62,5 @@ class ObjectiveFunction:
             raise self.fault(f"failed: {user_code.describe(error)}") from None
 
     def fault(self, what: str) -> OpenRLError:
+        """Return an error that names the config key and the function, followed by `what`."""
         return self._error(f"{self._label} {what}")

@@ -1,4 +1,13 @@
-"""The loss: a value for each token, and a weight for each episode that makes their sum a mean."""
+"""Computes a loss for each trained token, and the weights that turn their sum into a mean.
+
+    loss = correction * surrogate(ratio, advantage) + kl_coef * KL - entropy_coef * entropy
+
+Three policies appear here. The *sampler* drew the tokens, the *policy* is being trained, and the
+*old* policy is the one in the denominator of the ratio. With `ratio_to: trainer`, the old policy is
+the trainer before the step's first update, and the correction is the importance weight of the old
+policy to the sampler. With `ratio_to: sampler`, the old policy is the sampler, so the ratio is
+itself the importance weight.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +22,15 @@ from open_rl.errors import ConfigError
 from open_rl.objective.function import ObjectiveFunction
 from open_rl.objective.surrogates import SURROGATES
 
-# Keeps exp() of a log-ratio, and the square of its gradient, finite in float32.
+# This cap keeps the exp() of a log-ratio, and the square of its gradient, finite in float32.
 _MAX_LOG_RATIO = 20.0
+# A surrogate may take these fields of `Tokens` as arguments.
 _TOKEN_INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "entropy", "lengths")
 _RESERVED_METRICS = {"total", "policy", "kl", "teacher_kl", "entropy", "capped_fraction"}
 
-# Of the starting model's logprob less the policy's, and the token's importance weight. The weight
-# carries the gradient of the sampling itself, without which that of k1 would average to 0.
+# Each estimator of the KL to the reference model takes `log_q`, the reference's logprob minus the
+# policy's, and the token's importance weight. The weight carries the gradient of the sampling
+# distribution itself. Without the weight, the gradient of k1 would average to 0.
 _KL_ESTIMATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "k1": lambda log_q, weight: -log_q * weight,
     "k2": lambda log_q, _: log_q.square() / 2,
@@ -30,41 +41,56 @@ _KL_ESTIMATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass
 class Tokens:
-    """One entry for each trained token of a pack. Only the first two have a gradient."""
+    """The inputs of the loss for one pack. Tensors have shape [trained tokens] unless noted.
+
+    Only `logprobs` and `entropy`, which come from the policy, have a gradient.
+    """
 
     logprobs: Tensor
     entropy: Tensor
     sampler_logprobs: Tensor
-    # What the ratio is taken to: the sampler's, or the trainer's before the step's first update.
+    # The logprobs of the old policy, which is the denominator of the ratio.
     old_logprobs: Tensor
     advantages: Tensor
-    # How many trained tokens the whole episode has.
+    # The number of trained tokens in each token's episode, over all packs.
     lengths: Tensor
     reference_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
-    # `log_ratios` summed over the whole episode, if the loss is `by_sequence`.
+    # For each token, the sum of `log_ratios` over its episode, with shape [trained tokens, 2]. It
+    # is needed only if `Loss.by_sequence` is true.
     episode_log_ratios: Tensor | None = None
 
     @cached_property
     def log_ratios(self) -> Tensor:
-        """Two columns: of the policy to the old one, and of the old one to the sampler."""
+        """Detached log(policy / old) and log(old / sampler), with shape [trained tokens, 2]."""
         old = self.old_logprobs
         return torch.stack([self.logprobs.detach() - old, old - self.sampler_logprobs], dim=1)
 
 
 class Loss:
+    """The loss that an objective describes.
+
+    `max_tokens` is the limit on a reply, which the "constant" normaliser divides by. `teacher_coef`
+    weights the KL to the teacher in distillation.
+    """
+
     def __init__(
         self, objective: ObjectiveConfig, max_tokens: int, teacher_coef: float = 0.0
     ) -> None:
         self._objective, self._max_tokens, self._teacher_coef = objective, max_tokens, teacher_coef
         inputs = ("ratio", "sequence_ratio", "advantages", *_TOKEN_INPUTS)
         self.surrogate = ObjectiveFunction(objective, "surrogate", SURROGATES, inputs, ConfigError)
+        # Whether the loss needs ratios of entire episodes, and so `Tokens.episode_log_ratios`.
         self.by_sequence = (
             "sequence_ratio" in self.surrogate.takes or objective.correction_level == "sequence"
         )
 
     def episode_weights(self, token_counts: np.ndarray) -> np.ndarray:
-        """The weight of each token of each episode, in an update that trains these counts."""
+        """Return the weight that each token of an episode has in an update's loss.
+
+        `token_counts` and the result have shape [episodes]. The counts cover all packs and ranks,
+        so the gradient does not depend on how the episodes were packed.
+        """
         trained = token_counts > 0
         divisors = {
             "token": token_counts.sum(),
@@ -74,30 +100,38 @@ class Loss:
         return trained / np.maximum(divisors[self._objective.normaliser], 1)
 
     def __call__(self, tokens: Tokens) -> dict[str, Tensor]:
-        """The loss of each token under `total`, and the rest under their metric names."""
+        """Return the loss under "total", and each term to log under its metric's name.
+
+        Every value has shape [trained tokens]. The caller applies `episode_weights` and sums.
+        """
         objective, logprobs = self._objective, tokens.logprobs
         terms, advantages = {"entropy": tokens.entropy}, tokens.advantages
         if tokens.teacher_logprobs is not None:
+            # Distillation treats each token's reverse KL to the teacher as a negative advantage.
             terms["teacher_kl"] = logprobs.detach() - tokens.teacher_logprobs
             advantages = advantages - self._teacher_coef * terms["teacher_kl"]
 
-        # Equal to 1, with the gradient of a ratio. So a ratio's size can be limited apart from it.
+        # `one` equals 1 and has the gradient of the logprob. A detached ratio times `one` has the
+        # value and the gradient of the real ratio, and keeps a gradient when its value is capped.
         one = (logprobs - logprobs.detach()).exp()
         ratio = _exp(tokens.log_ratios[:, 0], objective.max_ratio) * one
         inputs = {"ratio": ratio, "advantages": advantages}
         if (sums := tokens.episode_log_ratios) is not None:
+            # The sequence ratio is the geometric mean of the episode's token ratios, as in GSPO.
             inputs["sequence_ratio"] = _exp(sums[:, 0] / tokens.lengths, objective.max_ratio) * one
         loss, logged = self._call_surrogate(inputs | {n: getattr(tokens, n) for n in _TOKEN_INPUTS})
         terms |= logged
 
         if objective.name == "sft":
+            # Demonstrations were not sampled, so they need no importance weight.
             ratio = one
         else:
             factor, limited = self._correction(tokens)
             loss, ratio = loss * factor, ratio * factor
             clipped = logged.get("clip_fraction", torch.zeros_like(limited))
             terms["capped_fraction"] = limited & (clipped == 0)
-        if "teacher_kl" in terms:  # Of the policy, though another drew the samples.
+        # The importance weight makes this metric the policy's KL, and not the sampler's.
+        if "teacher_kl" in terms:
             terms["teacher_kl"] = terms["teacher_kl"] * ratio.detach()
         terms["policy"] = loss
         if tokens.reference_logprobs is not None:
@@ -109,12 +143,13 @@ class Loss:
         return terms | {"total": loss}
 
     def _correction(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The factor for samples of another policy, and where its bounds apply."""
+        """Return each token's off-policy factor, and whether its weight is outside the bounds."""
         objective, log_ratios = self._objective, tokens.log_ratios
         if objective.correction_level == "sequence":
             assert tokens.episode_log_ratios is not None
             log_ratios = tokens.episode_log_ratios
-        # A ratio to the sampler is the importance weight, and has been truncated already.
+        # A ratio to the sampler is already the importance weight, and `max_ratio` has truncated it.
+        # In that case the factor is 1, or 0 where the token is masked.
         in_ratio, cap = objective.ratio_to == "sampler", objective.max_importance_weight
         weight = _exp(log_ratios[:, 0 if in_ratio else 1])
         outside = (weight > (cap or torch.inf)) | (weight < objective.min_importance_weight)
@@ -122,6 +157,7 @@ class Loss:
         return factor * ~outside if objective.correction == "mask" else factor, outside
 
     def _call_surrogate(self, inputs: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the surrogate's loss and the tensors that it logs, after checking their shapes."""
         result = self.surrogate(**inputs)
         loss, logged = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         values = [loss, *logged.values()] if isinstance(logged, dict) else [None]
@@ -136,4 +172,5 @@ class Loss:
 
 
 def _exp(log_ratio: Tensor, cap: float | None = None) -> Tensor:
+    """Return the ratio for a log-ratio, kept finite and no greater than `cap`."""
     return log_ratio.clamp(max=_MAX_LOG_RATIO).exp().clamp(max=cap or torch.inf)

@@ -1,6 +1,7 @@
-"""The loss of each trained token. A user's own function has the same form.
+"""The built-in surrogate losses. A user's own surrogate has the same form.
 
-Each returns a tensor like its inputs, alone or with more such tensors to log under `loss/`.
+Every tensor here has shape [trained tokens]. A surrogate returns the loss of each token, either
+alone or with a dict of tensors whose means are logged under `loss/`.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,11 @@ Logged = tuple[Tensor, dict[str, Tensor]]
 def clip(
     ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float | None
 ) -> Logged:
-    """PPO's: a token that has moved far enough the way its advantage points gets no gradient."""
-    # A negative advantage has no bound of its own on a rising ratio, but for the dual clip.
+    """Return PPO's clipped loss, `-min(ratio * A, clip(ratio) * A)` for an advantage `A`.
+
+    A token gets no gradient once its ratio has passed the bound in the direction that `A` favours.
+    """
+    # With a negative advantage, PPO puts no upper bound on the ratio. The dual clip adds one.
     bounded = torch.where(
         advantages > 0, ratio.clamp(max=1 + clip_high), ratio.clamp(1 - clip_low, dual_clip)
     )
@@ -24,29 +28,35 @@ def clip(
 
 
 def gspo(sequence_ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Logged:
-    """Clips whole samples."""
+    """Return GSPO's loss, which is PPO's with one ratio for all the tokens of an episode."""
     return clip(sequence_ratio, advantages, clip_low, clip_high, None)
 
 
 def cispo(
     ratio: Tensor, logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
 ) -> Logged:
-    """Clips the weight of a token, which keeps its gradient."""
+    """Return CISPO's loss, which clips a token's weight but never removes its gradient."""
     weight = ratio.detach().clamp(1 - clip_low, 1 + clip_high)
     return -advantages * weight * logprobs, {"clip_fraction": (weight != ratio) & (advantages != 0)}
 
 
 def sapo(ratio: Tensor, advantages: Tensor, tau_positive: float, tau_negative: float) -> Tensor:
-    """A soft gate, with a slope of 1 at a ratio of 1."""
+    """Return SAPO's loss, which replaces the clip with a sigmoid gate of sharpness `tau`.
+
+    The factor `4 / tau` gives the gate a slope of 1 at a ratio of 1, where the gradient is then
+    PPO's.
+    """
     tau = torch.where(advantages > 0, ratio.new_full((), tau_positive), tau_negative)
     return -advantages * torch.sigmoid(tau * (ratio - 1)) * 4 / tau
 
 
 def reinforce(ratio: Tensor, advantages: Tensor) -> Tensor:
+    """Return the importance-weighted policy gradient loss, with no clipping."""
     return -advantages * ratio
 
 
 def likelihood(logprobs: Tensor) -> Tensor:
+    """Return the negative log-likelihood, for supervised training."""
     return -logprobs
 
 

@@ -1,4 +1,4 @@
-"""Splits a step's episodes into minibatches, and deals their packs out to the ranks."""
+"""Splits a step's episodes into minibatches, and deals the packs of each out to the ranks."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,23 +9,26 @@ import numpy as np
 from open_rl.packing.packs import PackedBatch, empty_pack, pack_sequences, padded
 from open_rl.types import Episode
 
-# Attending to about six times the hidden size in keys costs as much as the rest of a layer.
+# For one token, attending to this many keys costs about as much as the rest of a layer. The
+# break-even point is roughly six times the hidden size, so this value suits a model of middling
+# width.
 _KEYS_PER_TOKEN = 16384
 
 
 class Minibatch(NamedTuple):
-    """What one update trains on."""
+    """The part of a step that one optimizer update trains on. It is the same on every rank."""
 
-    # Places among a rank's packs.
+    # The indices of this minibatch's packs in `RankBatch["packs"]`.
     packs: range
-    # Of every episode of the step, over all ranks: 0 for those of other minibatches.
+    # Each episode's number of trained tokens over all ranks, with shape [episodes of the step]. The
+    # episodes of other minibatches count 0.
     token_counts: np.ndarray
-    # Whether the forks of some episode lie in several packs.
+    # Whether the sequences of some episode lie in more than one pack.
     splits_episodes: bool
 
 
 class RankBatch(TypedDict):
-    """One rank's packs, with the per-episode values of the whole step."""
+    """One rank's packs for a step. `token_counts` is the sum of the minibatches' counts."""
 
     packs: list[PackedBatch]
     minibatches: list[Minibatch]
@@ -41,7 +44,17 @@ def rank_batches(
     pad: bool = False,
     minibatches: int = 1,
 ) -> list[RankBatch]:
-    """A batch for each rank. A minibatch takes episodes that follow each other, as a group's do."""
+    """Pack the episodes of one step, and return a batch for each rank.
+
+    :param episodes: The episodes to train on.
+    :param advantages: One advantage for each episode. It becomes the packs' "advantages" signal.
+    :param pack_length: The most tokens that a pack may hold.
+    :param ranks: The number of data-parallel ranks.
+    :param pad: Whether to pad each pack to a multiple of `TILE` tokens, as a compiled model needs.
+    :param minibatches: The number of optimizer updates to split the step into. Each takes
+        consecutive episodes, so the episodes of a group mostly stay together and share their
+        prompt.
+    """
     if len(episodes) != len(advantages):
         raise ValueError(f"{len(advantages)} advantages for {len(episodes)} episodes")
     ends = [-(-len(episodes) * number // minibatches) for number in range(minibatches + 1)]
@@ -57,10 +70,15 @@ def rank_batches(
 def deal_packs(
     parts: list[list[PackedBatch]], advantages: Sequence[float], ranks: int, filler: PackedBatch
 ) -> list[RankBatch]:
-    """All ranks get as many packs of each minibatch, because every pack runs collectives."""
+    """Deal out packs to the ranks, and write each episode's advantage on its trained tokens.
+
+    `parts` holds the packs of each minibatch. Every pack runs collectives, so all ranks must get
+    the same number of packs of each minibatch, and `filler` makes up any shortfall.
+    """
     packs: list[PackedBatch] = []
     minibatches, episodes = [], len(advantages)
     for part in parts:
+        # `places` counts the pairs of an episode and a pack that holds some of its tokens.
         counts, places = np.zeros(episodes, np.int64), 0
         for own in (pack.token_counts(episodes) for pack in part):
             counts, places = counts + own, places + int(np.count_nonzero(own))
@@ -80,5 +98,5 @@ def deal_packs(
 
 
 def cost_of(pack: PackedBatch) -> float:
-    """In tokens. A token attends to as many others as its position."""
+    """Estimate a pack's compute in tokens. A token at position `p` attends to `p` earlier keys."""
     return len(pack.input_ids) + int(pack.position_ids.sum()) / _KEYS_PER_TOKEN

@@ -1,4 +1,8 @@
-"""A vLLM weight-transfer engine that reads safetensors files. The built-in ones need CUDA."""
+"""A vLLM weight-transfer engine that reads safetensors files, for actors on a CPU.
+
+vLLM's built-in engines all need CUDA. This module runs inside vLLM's workers and belongs with
+`samplers.vllm`. It stays here because docs/cluster.md gives users its path for their own servers.
+"""
 
 from dataclasses import dataclass
 
@@ -17,10 +21,14 @@ from vllm.model_executor.model_loader.reload import (
 
 @dataclass
 class FileUpdate(WeightTransferUpdateInfo):
+    """The body of one `/update_weights` request: the files to load."""
+
     paths: list[str]
 
 
 class FileEngine(WeightTransferEngine):
+    """Loads the files that `samplers.transfer.base.by_file` writes."""
+
     init_info_cls = WeightTransferInitInfo
     update_info_cls = FileUpdate
 
@@ -28,11 +36,11 @@ class FileEngine(WeightTransferEngine):
         pass
 
     def start_weight_update(self) -> None:
-        # Kernels keep repacked copies of weights, which a bare `load_weights` would miss.
+        # CPU kernels keep repacked copies of the weights, which `load_weights` alone would miss.
         initialize_layerwise_reload(self.model)
 
     def update_weights(self, update_info: dict[str, list[str]]) -> None:
-        # The base class goes on to synchronise an accelerator.
+        # The base class would also synchronise an accelerator, and a CPU actor has none.
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: FileUpdate) -> None:
@@ -42,7 +50,7 @@ class FileEngine(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
-        # No weight arrives under a tied head's name, so the reload leaves its repacked copy stale.
+        # No weight arrives under a tied head's name, so its repacked copy must be refreshed here.
         if self.model_config.hf_config.tie_word_embeddings:
             head = self.model.lm_head
             head.quant_method.process_weights_after_loading(head)
@@ -52,7 +60,7 @@ class FileEngine(WeightTransferEngine):
 
 
 class WorkerExtension:
-    """Named on vLLM's command line so that its workers import this module."""
+    """Naming this empty class in `--worker-extension-cls` makes workers import this module."""
 
 
 WeightTransferEngineFactory.register_engine("file", FileEngine)

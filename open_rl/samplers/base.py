@@ -1,4 +1,4 @@
-"""What every sampler does: token ids in; token ids, logprobs and policy versions out."""
+"""The interface of every sampler: token ids in; token ids, logprobs and policy versions out."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ OUT_OF_MEMORY = (
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of 0 is greedy; a `top_k` of 0 keeps every token."""
+    """How to sample one reply. A temperature of 0 is greedy, and a `top_k` of 0 keeps all ids."""
 
     max_tokens: int
     stop_ids: tuple[int, ...]
@@ -26,26 +26,32 @@ class Sampling:
 
 @dataclass
 class ActorAffinity:
-    """Shared by the requests of one group, to keep them where their prompt is cached."""
+    """The requests of a group share one of these, to stay on the actor that cached their prompt."""
 
     actor: Any = None
-    # What that actor had when the group reached it. It names the group's prefix cache.
+    # The actor's version of the weights when the group reached it. It keys the prefix cache.
     version: int = 0
 
 
 class Health(NamedTuple):
+    """A sampler's state, which the run polls to tell a slow sampler from a failed one."""
+
+    # Some actor is not up yet.
     starting: bool = False
+    # Some actor is up, but has not received this run's weights.
     wants_weights: bool = False
-    # How each actor that had to be replaced was lost.
+    # The cause of each failure for which an actor was replaced.
     losses: tuple[str, ...] = ()
-    # Where one reply can take an hour, this grows with each token.
+    # The embedded sampler's count of decoding steps, which shows that a slow reply is advancing.
     progress: int = 0
+    # At least one actor can take requests.
     serving: bool = True
 
 
 class Sampler(Protocol):
-    """An update is `pause`, `load_weights` for each part, then `resume`. It takes effect between
-    two tokens, and replies in flight go on with the new weights.
+    """Samples replies, and takes new weights between two tokens of the replies in flight.
+
+    A weight update is `pause`, then `load_weights` one or more times, then `resume`.
     """
 
     # The number of training steps behind the weights that a new request would get.
@@ -55,18 +61,19 @@ class Sampler(Protocol):
 
     async def close(self) -> None: ...
 
-    def health(self) -> Health: ...
+    def health(self) -> Health:
+        """Return the sampler's state, or raise the error that has stopped it."""
 
     async def generate(
         self, prompt_ids: np.ndarray, sampling: Sampling, seed: int, affinity: ActorAffinity
     ) -> Turn:
-        """One reply, with its stop token if it has one."""
+        """Sample one reply to `prompt_ids`, of shape [tokens]. A reply keeps its stop token."""
 
     async def pause(self) -> dict[str, int]:
-        """Returns the actors that take part, each with its number of devices."""
+        """Begin an update. Return the number of devices of each actor in it, by the actor's id."""
 
     async def load_weights(self, info: dict[str, Any]) -> bool:
-        """Returns whether they all still do."""
+        """Load the weights that `info` describes. Return False if an actor was lost meanwhile."""
 
     async def resume(self, version: int) -> float:
-        """Returns the seconds for which sampling stood still."""
+        """Go on with the new weights as `version`. Return the seconds that sampling paused."""

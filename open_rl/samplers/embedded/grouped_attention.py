@@ -1,4 +1,8 @@
-"""The embedded sampler's KV cache: one copy of a prompt, shared by all its replies."""
+"""The embedded sampler's KV cache and attention, where a group's replies share one prompt.
+
+Importing this module registers the attention function with transformers under `NAME`. In the shapes
+below, an axis of size 2 holds the keys and then the values.
+"""
 
 from functools import partial
 from typing import Any
@@ -8,32 +12,43 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 
 NAME = "open_rl_grouped"
-# A prefill that needs a mask takes this many queries at a time, so that masks grow linearly.
+# A prefill that needs an explicit mask takes this many queries at a time, so that the size of a
+# mask is linear in the length of the prompt.
 _MASKED_QUERIES = 512
 
 
 class GroupCache:
-    """One group's keys and values. A first pass takes the prompt; later ones, a token a reply."""
+    """The keys and values of one prompt and of all the replies to it.
+
+    The first forward pass takes the prompt, and each later pass takes one token of each reply.
+    `known` holds the keys and values of a prefix of the prompt, if they are cached. Its shape is
+    [layers, 2, KV heads, positions, head dim].
+    """
 
     def __init__(
         self, prompt_length: int, replies: int, max_tokens: int, known: torch.Tensor | None = None
     ) -> None:
-        """`known` is [layer, 2, head, position, dim], for a beginning of the prompt."""
         self._known, self.known_length = known, 0 if known is None else known.shape[3]
         self.prompt_length, self.replies, self._max_tokens = prompt_length, replies, max_tokens
+        # The number of tokens sampled so far for each reply.
         self.sampled = 0
-        self._prompt: dict[int, torch.Tensor] = {}  # By layer: [2, head, position, dim].
-        self._reply: dict[int, torch.Tensor] = {}  # By layer: [2, head, reply, position, dim].
+        # For each layer, a tensor of shape [2, KV heads, prompt length, head dim].
+        self._prompt: dict[int, torch.Tensor] = {}
+        # For each layer, a tensor of shape [2, KV heads, replies, max tokens, head dim].
+        self._reply: dict[int, torch.Tensor] = {}
 
     @property
     def positions(self) -> list[int]:
-        """Of the tokens that the next forward pass takes."""
+        """The position of each token that the next forward pass takes."""
         if not self.sampled:
             return list(range(self.known_length, self.prompt_length))
         return [self.prompt_length + self.sampled - 1] * self.replies
 
     def sequence(self, row: int) -> torch.Tensor:
-        """In the form of `known`, for the prompt and all but the last token of one reply."""
+        """Return the keys and values of the prompt and one reply, in the same layout as `known`.
+
+        The reply's last token is left out, because it has not been through the model.
+        """
         return torch.stack(
             [
                 torch.cat([prompt, self._reply[layer][:, :, row, : self.sampled - 1]], dim=2)
@@ -42,7 +57,7 @@ class GroupCache:
         )
 
     def keep(self, rows: list[int]) -> None:
-        """Forgets every reply but those at `rows`."""
+        """Drop every reply except those whose indices are in `rows`."""
         for layer, cache in self._reply.items():
             cache[:, :, : len(rows), : self.sampled] = cache[:, :, rows, : self.sampled]
             self._reply[layer] = cache[:, :, : len(rows)]
@@ -51,7 +66,11 @@ class GroupCache:
     def attend(
         self, layer: int, q: torch.Tensor, kv: torch.Tensor, window: int | None
     ) -> torch.Tensor:
-        """From scaled queries [head, token, dim] to outputs [token, head, dim]."""
+        """Store the new keys and values of one layer, and return its attention output.
+
+        `q` is already scaled, and has shape [heads, tokens, head dim]. `kv` has shape
+        [2, KV heads, tokens, head dim]. The result has shape [tokens, heads, head dim].
+        """
         if not self.sampled:
             return self._prefill(layer, q, kv, window)
         _, heads, replies, dim = kv.shape
@@ -59,6 +78,8 @@ class GroupCache:
         first = max(0, self.prompt_length + self.sampled - window) if window else 0
         prompt = self._prompt[layer][:, :, first:]
         reply = self._reply[layer][:, :, :, max(0, first - self.prompt_length) : self.sampled]
+        # The queries become [KV heads, replies, queries per KV head, head dim]. One product then
+        # scores all replies against the prompt, and one softmax covers the prompt and the reply.
         q = q.view(heads, -1, replies, dim).transpose(1, 2).contiguous()
         on_prompt = (q.flatten(1, 2) @ prompt[0].mT).view(*q.shape[:3], prompt.shape[2])
         weights = torch.cat([on_prompt, q @ reply[0].mT], dim=-1).softmax(-1)
@@ -69,6 +90,7 @@ class GroupCache:
     def _prefill(
         self, layer: int, q: torch.Tensor, kv: torch.Tensor, window: int | None
     ) -> torch.Tensor:
+        """Attend over the uncached part of the prompt, and allocate the replies' cache."""
         if self._known is not None:
             kv = torch.cat([self._known[layer], kv], dim=2)
         _, heads, length, dim = kv.shape
@@ -101,7 +123,11 @@ def _attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """The tokens of all groups pass through the model as one row, and part only here."""
+    """Attend within each group. transformers calls this in place of its own attention.
+
+    The tokens of all groups pass through the model as one row, and only attention separates them.
+    `query` has shape [1, heads, tokens, head dim], and the result [1, tokens, heads, head dim].
+    """
     sizes = [c.replies if c.sampled else c.prompt_length - c.known_length for c in caches]
     queries, pairs = (query[0] * scaling).split(sizes, 1), torch.cat([key, value]).split(sizes, 2)
     outputs = [

@@ -1,4 +1,4 @@
-"""The embedded sampler's memory of finished turns, so that the next computes only what is new."""
+"""Keeps the keys and values of finished turns, so that the next turn computes only new tokens."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,10 @@ from open_rl.types import common_prefix
 
 
 class PrefixCache:
-    """Keys and values as [layer, 2, head, position, dim]. The oldest make room for the new."""
+    """Maps token sequences to their keys and values, and evicts the oldest entries first.
+
+    An entry has shape [layers, 2, KV heads, positions, head dim]. `capacity` is a number of tokens.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -26,6 +29,7 @@ class PrefixCache:
             del self._entries[next(iter(self._entries))]
 
     def longest(self, tokens: Sequence[int]) -> torch.Tensor | None:
+        """Return the keys and values of the longest cached prefix of `tokens`, if there is one."""
         wanted = np.array(tokens, np.int32)
         matches = ((common_prefix(wanted, np.frombuffer(k, np.int32)), k) for k in self._entries)
         length, key = max(matches, default=(0, b""))

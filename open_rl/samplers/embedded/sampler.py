@@ -24,7 +24,10 @@ from open_rl.types import Turn
 
 @dataclass
 class _Request:
-    done: asyncio.Future[int]  # The version that sampled its last token.
+    """One reply that is being sampled."""
+
+    # This resolves to the version of the weights that sampled the reply's last token.
+    done: asyncio.Future[int]
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -32,18 +35,22 @@ class _Request:
 
 @dataclass
 class _Group:
+    """The unfinished requests that arrived together with the same prompt and settings."""
+
     prompt: tuple[int, ...]
     sampling: Sampling
     requests: list[_Request]
     cache: GroupCache = field(init=False)
-    # The version that computed its cache, from the prompt on.
+    # The version of the weights that computed the prompt's cache, or None before the prefill.
     version: int | None = None
 
 
 class EmbeddedSampler:
-    """Requests that arrive together with the same prompt share one prefill and its cache.
+    """A `Sampler` that runs the model in this process.
 
-    It remembers up to `remembered_tokens` of finished requests, for the turns that follow them.
+    Requests that arrive together with the same prompt share one prefill and its KV cache. The
+    sampler also caches up to `remembered_tokens` tokens of finished requests, for their episodes'
+    next turns.
     """
 
     def __init__(
@@ -58,7 +65,7 @@ class EmbeddedSampler:
         options = {"dtype": precision, "attn_implementation": grouped_attention.NAME}
         self._model = load_hf_model(source, **options).to(device).requires_grad_(False)
         use_onednn(self._model)
-        # One thread runs the model, so an update falls between two tokens.
+        # A single thread both runs the model and loads weights, so an update falls between tokens.
         self._thread = ThreadPoolExecutor(1)
         self._loaded_version = self._steps = 0
         self._waiting: dict[tuple[tuple[int, ...], Sampling], list[_Request]] = defaultdict(list)
@@ -101,6 +108,7 @@ class EmbeddedSampler:
         return paused
 
     def _load(self, paths: list[str], version: int) -> float:
+        """Copy every weight from safetensors files into the model, and return the seconds taken."""
         start, missing = time.monotonic(), dict(self._model.named_parameters())
         for path in paths:
             with safe_open(path, "pt") as file:
@@ -112,9 +120,11 @@ class EmbeddedSampler:
         return time.monotonic() - start
 
     def forget_prefixes(self) -> None:
+        """Empty the cache of finished requests."""
         self._prefixes.clear()
 
     async def _decode(self) -> None:
+        """Run decoding steps until no request is left. New requests join between two steps."""
         groups: list[_Group] = []
         while groups or self._waiting:
             for (prompt, sampling), requests in self._waiting.items():
@@ -138,13 +148,16 @@ class EmbeddedSampler:
 
     @torch.inference_mode()
     def _step(self, groups: list[_Group]) -> tuple[list[_Request], int]:
-        """Samples one token for every request, and returns those that it finishes."""
+        """Sample one token for every request, in a single forward pass.
+
+        Return the requests that have finished, and the version of the weights that was used.
+        """
         tokens: list[int] = []
-        wanted: list[int] = []  # The places in `tokens` whose logits are sampled from.
+        wanted: list[int] = []  # The indices in `tokens` whose logits are needed.
         positions, counts = [], []
         for group in groups:
             if group.version is None:
-                # The last token is always computed, since its logits are needed.
+                # The prompt's last token is never taken from the cache, as its logits are needed.
                 known = self._prefixes.longest(group.prompt[:-1])
                 shape = (len(group.prompt), len(group.requests), group.sampling.max_tokens)
                 group.cache, group.version = GroupCache(*shape, known), self._loaded_version
@@ -164,7 +177,9 @@ class EmbeddedSampler:
         ).logits[0]
         finished = []
         for group, rows in zip(groups, logits.split(counts), strict=True):
+            # A prefill gives one row of logits, which all of the group's requests sample from.
             ended = _advance(group, rows.float().expand(len(group.requests), -1))
+            # Keys and values that older weights computed must not serve a new request.
             reusable = self._prefixes.capacity and group.version == self._loaded_version
             for row in ended if reusable else ():
                 seen = (*group.prompt, *group.requests[row].tokens[:-1])
@@ -178,7 +193,7 @@ class EmbeddedSampler:
 
 
 def _advance(group: _Group, logits: torch.Tensor) -> list[int]:
-    """Gives each request a token, and returns the rows that it ends."""
+    """Append a token to each request, and return the indices of the requests that have ended."""
     sampling, requests = group.sampling, group.requests
     draws = logits.new_tensor(
         [request.random.random() for request in requests], dtype=torch.float64
@@ -197,7 +212,12 @@ def _advance(group: _Group, logits: torch.Tensor) -> list[int]:
 def choose_tokens(
     logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token for each row, by one uniform draw, and its logprob in what it was drawn from."""
+    """Sample a token for each row of `logits`, and return the tokens and their logprobs.
+
+    `logits` has shape [rows, vocabulary]. `draws` holds one uniform number in [0, 1) for each row,
+    so a reply depends on its own seed and not on the random draws of other requests. The logprobs
+    are those of the distribution after temperature, top-k and top-p have been applied.
+    """
     logits = logits / (sampling.temperature or 1.0)
     if 0 < sampling.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)

@@ -1,7 +1,4 @@
-"""Takes weights from the first rank to the sampler, a bucket at a time.
-
-Each sender returns the seconds for which sampling stood still.
-"""
+"""What all senders of weights have in common, and the sender that goes through files."""
 
 import secrets
 from collections.abc import Iterable, Iterator
@@ -15,29 +12,36 @@ from safetensors.torch import save_file
 
 from open_rl.errors import writing
 
+# A bucket holds the weights of a few layers, by their Hugging Face names.
 WeightBucket = dict[str, torch.Tensor]
 
 
 class SamplerProxy(Protocol):
-    """The sampler's methods, called from the trainer's process."""
+    """Calls the methods of a sampler that lives in another process."""
 
-    def submit(self, method: str, *args: Any) -> Future[Any]: ...
+    def submit(self, method: str, *args: Any) -> Future[Any]:
+        """Start a call to one of the sampler's methods, and return at once."""
 
-    def result(self, call: Future[Any]) -> Any: ...
+    def result(self, call: Future[Any]) -> Any:
+        """Wait for a future, and return its value."""
 
 
 def call(sampler: SamplerProxy, method: str, *args: Any) -> Any:
+    """Call one of the sampler's methods, and wait for its result."""
     return sampler.result(sampler.submit(method, *args))
 
 
 def with_first_ready[T](parts: Iterable[T]) -> Iterator[T]:
-    """Makes the first now, while the sampler still runs."""
+    """Compute the first item now, and return an iterator over all the items.
+
+    A sender calls this before it pauses the sampler, which makes the pause shorter.
+    """
     rest = iter(parts)
     return chain(list(islice(rest, 1)), rest)
 
 
 def describe(bucket: WeightBucket) -> dict[str, Any]:
-    """The fields that vLLM's IPC and NCCL updates have in common."""
+    """Return a bucket's names, dtypes and shapes, as vLLM's IPC and NCCL updates expect them."""
     return {
         "names": list(bucket),
         "dtype_names": [str(weight.dtype).removeprefix("torch.") for weight in bucket.values()],
@@ -48,10 +52,14 @@ def describe(bucket: WeightBucket) -> dict[str, Any]:
 def by_file(
     sampler: SamplerProxy, buckets: Iterable[WeightBucket], version: int, *, folder: Path
 ) -> float:
+    """Send weights as safetensors files in `folder`, and return the seconds that sampling paused.
+
+    The files are all written before the sampler pauses, and are deleted afterwards.
+    """
     paths: list[Path] = []
     try:
         for bucket in buckets:
-            # Under a name used before, NFS could show another node the old file.
+            # Each file gets a new name. With a reused name, NFS could serve a node the old file.
             paths.append(folder / f"{secrets.token_hex(8)}.safetensors")
             with writing(paths[-1]):
                 save_file(bucket, paths[-1])

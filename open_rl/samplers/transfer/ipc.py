@@ -1,4 +1,4 @@
-"""Sends weights to an actor on the trainer's own GPU, through memory that both can read."""
+"""Sends weights to an actor on the trainer's own GPU, through GPU memory that both can read."""
 
 import base64
 import pickle
@@ -17,11 +17,12 @@ from open_rl.samplers.transfer.base import (
     with_first_ready,
 )
 
-# Two of the arguments of `rebuild_cuda_tensor` say where torch counts a tensor's readers.
+# These two arguments of `rebuild_cuda_tensor` locate torch's count of a shared tensor's readers.
 _READER_COUNT = slice(11, 13)
 
 
 def by_cuda_ipc(sampler: SamplerProxy, buckets: Iterable[WeightBucket], version: int) -> float:
+    """Send weights through a shared buffer, and return the seconds for which sampling paused."""
     parts = with_first_ready(in_shared_buffer(buckets))
     call(sampler, "pause")
     for part in parts:
@@ -30,9 +31,11 @@ def by_cuda_ipc(sampler: SamplerProxy, buckets: Iterable[WeightBucket], version:
 
 
 def in_shared_buffer(buckets: Iterable[WeightBucket]) -> Iterator[dict[str, Any]]:
-    """Copy each bucket over the last, so that vLLM opens one handle and not one for each weight.
+    """Copy each bucket into one shared buffer, and yield the update that tells vLLM to read it.
 
-    vLLM must have read a bucket, or be dead, by the time that the next is asked for.
+    With one buffer, vLLM opens a single IPC handle and not one for each weight. Each bucket
+    overwrites the previous one, so vLLM must have read a bucket, or have died, before the next is
+    requested.
     """
     buffer = torch.empty(0)
     for bucket in buckets:
@@ -47,10 +50,11 @@ def in_shared_buffer(buckets: Iterable[WeightBucket]) -> Iterator[dict[str, Any]
 
 
 def _uncounted_handle(buffer: torch.Tensor) -> str:
-    """Return a handle that does not keep the buffer alive.
+    """Return a pickled IPC handle that does not keep the buffer alive.
 
-    torch frees shared memory only once its reader has closed it, which an actor that is down, or
-    dies meanwhile, never does. So the count is released here, and the actor is given none.
+    torch frees shared memory only after its reader has closed it, and an actor that is down or dies
+    during the update never does that. So this function releases torch's count of readers at once,
+    and gives the actor a dummy counter.
     """
     arguments = list(reduce_tensor(buffer)[1])
     torch.UntypedStorage._release_ipc_counter_cuda(*arguments[_READER_COUNT])
@@ -63,7 +67,8 @@ def _uncounted_handle(buffer: torch.Tensor) -> str:
 def _plain_segments() -> Iterator[None]:
     """Suspend the allocator's expandable segments, if the user has turned them on.
 
-    To open one, the actor would need the right to trace the trainer, which containers withhold.
+    To open an expandable segment, the actor would need ptrace permission on the trainer, which
+    containers usually withhold.
     """
     settings = torch.cuda.memory._snapshot()["allocator_settings"]
     if not settings["expandable_segments"]:

@@ -1,4 +1,4 @@
-"""One vLLM server, from when it starts until it is lost."""
+"""The HTTP client of one vLLM server, from the server's start until it fails or is stopped."""
 
 import asyncio
 import secrets
@@ -21,20 +21,28 @@ _PROBE_SECONDS = 1.0
 
 
 class Lost(Exception):
-    """The actor has failed, and its requests have to go to another."""
+    """The actor has failed, so its requests must go to another actor."""
 
 
 class Actor:
+    """One start of one vLLM server. A restarted server gets a new `Actor`.
+
+    Once the actor is lost, every pending and later request to it raises `Lost`.
+    """
+
     def __init__(self, server: Server) -> None:
         self.server, self.world_size, self.requests = server, 1, 0
-        # Names our weights and their caches, which on the user's server outlive this run.
+        # This id prefixes the names of our weight versions and prefix caches. A user's server
+        # outlives the run, so a version number alone could refer to another run's weights.
         self.id = secrets.token_hex(4)
-        # Of the weights that it has, once they are ours.
+        # The version of the actor's weights, or None until it has weights from this run.
         self.version: int | None = None
-        # A restarted actor is admitted once it has passed the parity check.
+        # Whether the actor may serve requests. A restarted actor must first pass the parity check.
         self.admitted = True
+        # This future resolves to the reason why the actor was lost.
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        # A kept connection would race with the server closing it, and a new one costs little.
+        # Each request opens a new connection, which costs little. The server could close a
+        # kept-alive connection just as a request was sent on it.
         options: dict[str, Any] = {"limit": 0, "force_close": True}
         self._session = aiohttp.ClientSession(
             server.url,
@@ -45,6 +53,7 @@ class Actor:
         )
 
     def give_up(self, reason: str) -> Lost:
+        """Mark the actor as lost, and return the error to raise. The first reason given is kept."""
         if not self.lost.done():
             self.lost.set_result(reason)
         return Lost(self.lost.result())
@@ -54,6 +63,7 @@ class Actor:
         await self._session.close()
 
     async def wait_until_up(self, timeout: float) -> None:
+        """Wait until the server answers. Refuse a TCP server that does not demand the secret."""
         deadline, process = time.monotonic() + timeout, self.server.process
         while True:
             with suppress(aiohttp.ClientError, TimeoutError):
@@ -72,39 +82,51 @@ class Actor:
             )
 
     async def take_over(self) -> None:
+        """Read the number of devices, and clear what an earlier run left on a user's server."""
         self.world_size = (await self._call("GET", "/get_world_size"))["world_size"]
         if self.server.process:
             return
         await self.post("/abort_requests", {})
         if (await self._call("GET", "/is_paused"))["is_paused"]:
-            # A run that was killed may have left an update open. If not, this is refused.
+            # A killed run may have left an update open. If none is open, this request just fails.
             with suppress(aiohttp.ClientError):
                 await self._send("POST", "/finish_weight_update", {})
 
     async def watch(self, timeout: float) -> None:
-        """Until it is lost. The engine's own loop answers this route, between two tokens."""
+        """Probe the server until it is lost, and then raise `Lost`.
+
+        The engine's own loop answers this route between two tokens, so the probe detects a hung
+        engine even when the HTTP server is alive.
+        """
         while True:
             try:
-                async with asyncio.timeout(timeout):  # wait_for can swallow a cancellation.
+                # asyncio.wait_for is avoided here, because it can swallow a cancellation.
+                async with asyncio.timeout(timeout):
                     await self._call("GET", "/weight_info")
             except TimeoutError:
                 raise self.give_up(f"hung for {timeout:g} s (actor.hang_timeout)") from None
             await asyncio.wait([self.lost], timeout=_PROBE_SECONDS)
 
     async def name_weights(self, route: str, key: str, version: int) -> None:
+        """Tell vLLM which version its weights are, by posting their name to `route` under `key`."""
         await self.post(route, {key: f"{self.id}-{version}"})
         self.version = version
 
     async def generate(self, prompt_ids: np.ndarray, sampling: Sampling, oldest: int) -> Turn:
-        """Sends no seed: a generator per request would slow every decoding step."""
+        """Sample one reply. `oldest` is the oldest version of the weights whose cache it may reuse.
+
+        The request carries no seed, because a generator for each request would slow every decoding
+        step.
+        """
         parameters = asdict(sampling)
         parameters["stop_token_ids"] = parameters.pop("stop_ids")
-        # Else vLLM keeps objects for each token in flight, and stalls to collect its garbage.
+        # Without this, vLLM keeps objects for each token in flight, and stalls to collect garbage.
         parameters["flat_logprobs"] = True
         request = {
             "token_ids": prompt_ids.tolist(),
             "sampling_params": {**parameters, "logprobs": 0, "detokenize": False},
-            # The prefix cache outlives an update, and under this name holds nothing older.
+            # The prefix cache survives an update. Under this salt it has nothing older than
+            # `oldest`.
             "cache_salt": f"{self.id}-{oldest}",
         }
         self.requests += 1
@@ -125,6 +147,7 @@ class Actor:
         return await self._call("POST", route, body)
 
     async def _call(self, method: str, route: str, body: Any = None) -> Any:
+        """Send a request, and raise `Lost` if it fails or if the actor is lost meanwhile."""
         if self.lost.done():
             raise Lost(self.lost.result())
         request = asyncio.create_task(self._send(method, route, body))
@@ -145,6 +168,7 @@ class Actor:
                 raise ActorError(f"{self.server.url} has another secret than {SECRET_VARIABLE}")
             if response.status >= 500:
                 raise aiohttp.ClientError(f"{await response.text():.400}")
-            if not response.ok:  # Any other actor would refuse it too.
+            # The request itself is at fault, so another actor would refuse it too.
+            if not response.ok:
                 raise ActorError(f"vLLM refused {route}: {await response.text():.400}")
             return await response.json()

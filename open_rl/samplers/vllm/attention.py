@@ -1,4 +1,7 @@
-"""vLLM's FlashAttention backend, extended to read each shared prefix once."""
+"""vLLM's FlashAttention backend, extended to read each shared prefix once.
+
+`shared_prefix` explains the method. `rollout/vllm_gpu_worker.py` registers this backend with vLLM.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -11,7 +14,10 @@ from open_rl.samplers.vllm import shared_prefix
 
 
 class SharedPrefixBuilder(flash_attn.FlashAttentionMetadataBuilder):
-    """Describes only the tails to FlashAttention, and adds the prefixes to its metadata."""
+    """Builds each step's attention metadata, in which FlashAttention sees only the requests' tails.
+
+    The shared prefixes are attached to the metadata as `prefixes`, for `SharedPrefixAttention`.
+    """
 
     supports_update_block_table = False
 
@@ -19,7 +25,8 @@ class SharedPrefixBuilder(flash_attn.FlashAttentionMetadataBuilder):
         super().__init__(spec, layer_names, config, device)
         layers = config.compilation_config.static_forward_context
         self._applies = all(layers[name].impl.reads_prefixes_once for name in layer_names)
-        # A CUDA graph replays on the addresses that it recorded, so each step fills these anew.
+        # A CUDA graph replays on the addresses that it recorded, so these buffers are allocated
+        # once and each step refills them.
         most = max(config.scheduler_config.max_num_seqs, self.max_cudagraph_size or 0)
         width = -(-config.model_config.max_model_len // self.block_size)
         self._tails = torch.zeros(most, width, dtype=torch.int32, device=device)
@@ -49,6 +56,8 @@ class SharedPrefixBuilder(flash_attn.FlashAttentionMetadataBuilder):
 
 
 class SharedPrefixAttention(flash_attn.FlashAttentionImpl):
+    """Runs FlashAttention over the tails, and then adds the shared prefixes to its output."""
+
     @property
     def reads_prefixes_once(self) -> bool:
         """Whether this layer is plain attention on FlashAttention 3. Others run as in vLLM."""
@@ -105,6 +114,8 @@ class SharedPrefixAttention(flash_attn.FlashAttentionImpl):
 
 
 class SharedPrefixBackend(flash_attn.FlashAttentionBackend):
+    """Gives vLLM the two classes above in place of its own."""
+
     @staticmethod
     def get_impl_cls() -> type[SharedPrefixAttention]:
         return SharedPrefixAttention

@@ -1,8 +1,9 @@
 """Attention that reads a prompt's KV cache once for all the replies that are decoding from it.
 
-Decoding is bound by reading the cache, and the replies of a group hold the same blocks of it.
-`split_requests` splits each request's blocks into a shared prefix and its own tail. After ordinary
-attention over the tails, `attend_to_prefixes` adds the prefixes to the same softmax.
+The speed of decoding is limited by reading the KV cache, and the replies of a group all hold the
+same cache blocks for their prompt. `split_requests` splits each request's blocks into a shared
+prefix and a tail of its own. After ordinary attention over the tails, `attend_to_prefixes` adds the
+prefixes into the same softmax.
 """
 
 from typing import NamedTuple
@@ -12,22 +13,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# One program of the kernel takes this many queries: its requests times the heads of one KV head.
+# One Triton program handles this many queries, which is its number of requests times the number of
+# query heads for each KV head.
 QUERY_ROWS = 64
 _KEYS_PER_STEP, _STAGES = 64, 3
-# A single program reads each prefix, where vLLM would spread it over the GPU. So sharing is used
-# only if it saves reading this many times the longest prefix.
+# One program reads an entire prefix, whereas vLLM would spread that work over the GPU. So prefixes
+# are shared only if that saves more than this many reads of the longest prefix.
 _BREAK_EVEN = 8
 
 
 class Sharing(NamedTuple):
-    """Each array has one entry for each request of the batch."""
+    """Which requests share which prefix. Each tensor has shape [requests]."""
 
-    # How many of the request's first blocks are a shared prefix.
+    # How many of each request's first blocks are a shared prefix.
     blocks: Tensor
-    # The requests, sorted so that those with the same prefix follow each other.
+    # The indices of the requests, sorted so that requests with the same prefix are adjacent.
     order: Tensor
-    # At a place of `order` where a program's requests begin, their number; elsewhere 0.
+    # Where a program's requests begin in `order`, this is their number. Elsewhere it is 0.
     counts: Tensor
 
 
@@ -40,7 +42,12 @@ def split_requests(
     block_size: int,
     heads_per_kv: int,
 ) -> tuple[Sharing, Tensor, Tensor]:
-    """Return the prefixes, and the block table and the lengths of the tails that they leave."""
+    """Return the shared prefixes, and then the block table and the lengths of the remaining tails.
+
+    `block_table` has shape [requests, blocks], and `lengths` gives each request's tokens.
+    `query_starts` has shape [requests + 1], and holds the offset of each request's new tokens in
+    the batch.
+    """
     # Only a decoding request shares, and only the blocks before the one with its new token.
     usable = (lengths - 1) // block_size * (query_starts.diff() == 1)
     sharing = find_sharing(block_table, usable, cache_blocks, QUERY_ROWS // heads_per_kv)
@@ -53,23 +60,26 @@ def split_requests(
 def find_sharing(
     block_table: Tensor, usable: Tensor, cache_blocks: int, requests_per_program: int
 ) -> Sharing:
-    """Choose each request's prefix, without reading any value back from the GPU.
+    """Choose each request's shared prefix, without reading any value back from the GPU.
 
-    `block_table` is [requests, blocks], and block 0 belongs to no request. A prefix may take up to
-    `usable` blocks. Two requests that hold the same block have the same tokens up to its end.
+    `block_table` has shape [requests, blocks], and the block id 0 belongs to no request. The prefix
+    of request `i` may take up to `usable[i]` blocks. Two requests that hold the same block have the
+    same tokens up to the end of that block, so counting each block's holders finds all sharing.
     """
     places = torch.arange(len(block_table), device=block_table.device)
     depths = torch.arange(1, block_table.shape[1] + 1, device=block_table.device)
     inside = (depths <= usable[:, None]) & (block_table > 0)
-    # Entries outside a request count for nothing. They get differing ids all the same, because the
-    # GPU would make all the additions to one id wait for each other.
+    # Entries outside a request add 0 to the counts. They still get different ids, because the GPU
+    # would serialise all the atomic additions to a single id.
     ids = torch.where(inside, block_table, depths % cache_blocks)
     holders = torch.zeros(cache_blocks, device=ids.device)
     holders = holders.index_add_(0, ids.flatten(), inside.flatten().float())[ids]
-    # Sharing up to a block saves reading all blocks until there, for all its holders but one.
+    # Sharing up to a block saves reading all the blocks up to it, for all its holders but one. Each
+    # request takes the depth at which its own part of that saving is greatest.
     saved, last = torch.where(inside, depths - depths / holders, 0).max(1)
     blocks = (last + 1) * (saved > 0)
     blocks *= saved.sum() > _BREAK_EVEN * blocks.max()
+    # The id of a prefix's last block identifies the prefix. An id of 0 means no prefix.
     prefixes, order = (ids.gather(1, last[:, None])[:, 0] * (blocks > 0)).sort()
     first = torch.searchsorted(prefixes, prefixes)
     left = torch.searchsorted(prefixes, prefixes, right=True) - places
@@ -88,11 +98,11 @@ def attend_to_prefixes(
     sharing: Sharing,
     scale: float,
 ) -> None:
-    """Turn `output` from attention over each tail into attention over the whole request.
+    """Update `output` in place, from attention over each tail to attention over the full request.
 
-    `query` and `output` are [tokens, heads, head size], and `tail_logsumexp` is [heads, tokens].
-    `keys` and `values` are [blocks, block size, KV heads, head size], with the same strides.
-    A request with a prefix has one token, at its entry of `query_starts`.
+    `query` and `output` have shape [tokens, heads, head size], and `tail_logsumexp` has shape
+    [heads, tokens]. `keys` and `values` have shape [blocks, block size, KV heads, head size], with
+    the same strides. A request with a prefix has one new token, at its entry of `query_starts`.
     """
     _, block_size, kv_heads, head_size = keys.shape
     _prefix_kernel[(len(sharing.order), kv_heads)](
@@ -108,6 +118,8 @@ def attend_to_prefixes(
     )
 
 
+# The grid is [requests, KV heads]. A program takes up to `ROWS` queries whose requests share a
+# prefix, and runs FlashAttention's online softmax over that prefix, `KEYS` keys at a time.
 @triton.jit(do_not_specialize=["logsumexp_head_stride"])
 def _prefix_kernel(  # type: ignore[no-untyped-def]
     query, keys, values, output, tail_logsumexp, query_starts, block_table, blocks, order, counts,
@@ -130,11 +142,13 @@ def _prefix_kernel(  # type: ignore[no-untyped-def]
     output += (tokens * output_token_stride + heads * output_head_stride)[:, None] + channels
     q = tl.load(query, real[:, None], 0.0)
 
-    # The running softmax starts from the tail: measured against its logsumexp, its mass is 1.
+    # The online softmax starts from the tail's result. With the tail's logsumexp as the running
+    # maximum, the tail's sum of exponentials is exactly 1.
     top = tl.load(tail_logsumexp + heads * logsumexp_head_stride + tokens, real, 0.0)
     mass = tl.full([ROWS], 1.0, tl.float32)
     total = tl.load(output, real[:, None], 0.0).to(tl.float32)
 
+    # All of the program's requests have the same prefix, so the first one's block table is used.
     leader = tl.load(order + place)
     length = tl.load(blocks + leader).to(tl.int32) * BLOCK_SIZE
     for start in range(0, length, KEYS):
