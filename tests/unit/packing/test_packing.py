@@ -72,8 +72,7 @@ def test_a_fork_shares_the_history_that_an_earlier_turn_trains():
 def test_no_tool_mask_is_the_same_as_all_ones():
     (plain,) = pack_sequences([episode([1], [2, 3])], 8)
     (ones,) = pack_sequences([episode([1], [2, 3], [1, 1])], 8)
-    for name, value in vars(plain).items():
-        np.testing.assert_array_equal(value, getattr(ones, name))
+    np.testing.assert_equal(vars(plain), vars(ones))
 
 
 def test_long_tailed_replies_fill_their_packs():
