@@ -19,17 +19,12 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from open_rl.model.compiling import any_length
 from open_rl.packing.packs import TILE, PackedBatch
 
-# On a CPU, the tiles of one layer keep at most this many keys in total for the backward pass. That
-# is enough for any pack of 2,048 tokens, which needs up to 17,408.
+# On a CPU, a layer's tiles keep at most this many keys. A pack of 2,048 tokens needs up to 17,408.
 _CPU_KEPT_KEYS = 2**15
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copy an array to the device without waiting for the GPU.
-
-    The array is pinned first, because a copy from pageable memory can wait for the GPU's queued
-    work.
-    """
+    """Copy an array to the device. It is pinned first, so the copy does not wait for the GPU."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
@@ -55,11 +50,9 @@ def _mask_mod(pack: PackedBatch, window: int | None, device: torch.device) -> Ca
 class SdpaKernel:
     """Runs SDPA on one tile of queries at a time, with only the keys that the tile can see.
 
-    The cost therefore depends on the depth of the trees, not on the square of the pack's length.
-
-    Each tile holds a mask and, for the backward pass, a copy of its keys and values. Over all tiles
-    of a long sequence, that memory is quadratic. So on a CPU only the first tiles keep their
-    copies, and the backward pass recomputes the other tiles.
+    The cost therefore follows the depth of the trees, not the length of the pack. For the backward
+    pass, each tile holds a mask and a copy of its keys and values, which takes quadratic memory in
+    a long sequence. So on a CPU only the first tiles keep those, and the rest are recomputed.
     """
 
     def __init__(self, pack: PackedBatch, window: int | None, device: torch.device) -> None:
@@ -180,11 +173,7 @@ class FlexKernel:
         self.visible = _mask_mod(pack, window, device)
 
     def mask(self, length: int) -> BlockMask:
-        """Return the block mask for a pack of `length` tokens.
-
-        Compiled code must call this itself. Given a finished mask, it would treat the length as a
-        constant and compile again for each new length.
-        """
+        """Return the block mask. Compiled code must build it, or `length` would be a constant."""
         return BlockMask(
             (length, length), **self.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=self.visible
         )

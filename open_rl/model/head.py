@@ -64,10 +64,7 @@ def _logit_gradients(
     grad_entropy: torch.Tensor | None,
     temperature: float,
 ) -> torch.Tensor:
-    """Return the gradient of the loss with respect to one chunk's logits, of shape [rows, chunk].
-
-    The other tensors have shape [rows]. `top`, `mass` and `entropy` cover the entire vocabulary.
-    """
+    """Return the loss's gradient for one chunk's logits [rows, chunk]. Other inputs are [rows]."""
     chosen = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     shifted = _tempered(logits, temperature) - top[:, None]
     # For a logit with probability p, the logprob's derivative is `chosen - p`, and the entropy's is
@@ -98,10 +95,7 @@ def _fused(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Maps hidden states [rows, hidden size] and labels [rows] to logprobs and entropies [rows].
-
-    `weight` has shape [vocabulary, hidden size].
-    """
+    """Maps hidden [rows, width] and weight [vocabulary, width] to logprobs and entropies [rows]."""
 
     @staticmethod
     def forward(

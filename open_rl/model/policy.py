@@ -60,8 +60,7 @@ class Policy(Transformer):
         self.lm_head: TargetHead = TargetHead(
             **shape, layer_norm=norm, bias=False, init_device="meta"
         )
-        # A tied head has no weight of its own, and is handed the embeddings on each call. With only
-        # one parameter, sharding and loading cannot break the tie.
+        # A tied head is handed the embeddings on each call, so sharding cannot break the tie.
         self.tie_word_embeddings = config.tie_word_embeddings
         if self.tie_word_embeddings:
             del self.lm_head.w_out
@@ -76,8 +75,7 @@ class Policy(Transformer):
     def apply_compile(self) -> None:
         """Compile the head, and the blocks with FlexAttention. Packs must then be padded."""
         self._kernel = FlexKernel
-        # All blocks share one function, and torch compiles a variant of it for each type of layer,
-        # each model and each kind of pass. That can exceed torch's default limit on variants.
+        # torch compiles a variant of the block for each type of layer, model and kind of pass.
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, 64)
         for block in self.blocks.values():
@@ -87,10 +85,7 @@ class Policy(Transformer):
     def forward(  # type: ignore[override]
         self, pack: PackedBatch, temperature: float = 1.0
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the logprob of each trained token, and the entropy of its distribution.
-
-        Both have shape [trained tokens], in the order of `pack.targets`.
-        """
+        """Return the logprob and the entropy at each of `pack.targets`, both [trained tokens]."""
         device, targets = self.device, pack.targets
         layouts = {kind: self._lay_out(pack, kind) for kind in self._frequencies}
         mixed = self.compute_dtype == torch.bfloat16
@@ -118,10 +113,8 @@ class Policy(Transformer):
 def _run_block(
     compiled: Callable[..., Any], hidden: torch.Tensor, layout: AttentionLayout
 ) -> torch.Tensor:
-    """Run a compiled block on hidden states of shape [1, tokens, hidden size].
-
-    The length is marked as dynamic only here, because FSDP's hook hands the block a new tensor.
-    """
+    """Run a compiled block on hidden states of shape [1, tokens, hidden size]."""
+    # The length is marked as dynamic only here, because FSDP's hook hands the block a new tensor.
     return compiled(any_length(hidden, 1), layout=layout)
 
 
@@ -148,13 +141,11 @@ def _build_attention(source: ModelSource, layer: int, norm: LayerNormConfig) -> 
 
 
 def _rope_frequencies(source: ModelSource, layer_type: str) -> tuple[Any, float]:
-    """Return RoPE's inverse frequencies, of shape [head dim / 2], and the scale of its tables.
-
-    Scaled frequencies come from transformers, because it defines what the keys of a config mean.
-    """
+    """Return RoPE's inverse frequencies, of shape [head dim / 2], and the scale of its tables."""
     rope, cpu = source.rope(layer_type), torch.device("cpu")
     if rope["rope_type"] == "default":
         return compute_inv_freqs(rope["rope_theta"], source.head_dim, cpu).numpy(), 1.0
+    # Scaled frequencies come from transformers, which defines what the keys of a config mean.
     per_type = layer_type if layer_type in source.config.rope_parameters else None
     frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](
         source.config, cpu, layer_type=per_type

@@ -32,7 +32,7 @@ def load_tokenizer(name: str, folder: Path, config: Any = None) -> tuple[Any, di
         if file.exists() and type(tokenizer) is not PreTrainedTokenizerFast:
             defined = Tokenizer.from_file(str(file))
             if not tokenizer.is_fast or _probe(tokenizer.backend_tokenizer) != _probe(defined):
-                # A class also has default special tokens, which the vocabulary may lack.
+                # The class has default special tokens. Keep only those in the vocabulary.
                 named = tokenizer.special_tokens_map.items()
                 known = {role: t for role, t in named if defined.token_to_id(t) is not None}
                 tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **known)

@@ -59,10 +59,9 @@ _BUILTINS: dict[str, Callable[..., np.ndarray]] = {
 def select(group: Group, objective: ObjectiveConfig, drop_equal_rewards: bool) -> bool:
     """Set the status of each episode of a group, and return whether any of them is trained.
 
-    The status is "trained", or else the reason why not: "abstained" if the episode has no reward,
-    "equal_rewards" if its group has nothing to compare, or "truncated" if a limit cut it off and
-    `objective.mask_truncated` is set. An objective that uses no rewards also trains on an episode
-    without one, unless that episode failed or has no trained token.
+    An episode is not trained if it "abstained" (it has no reward), if its group has
+    "equal_rewards", or if it was "truncated" under `objective.mask_truncated`. An objective that
+    uses no rewards does train an episode without one, unless the episode failed or is empty.
     """
     if objective.uses_rewards:
         _keep_one_problem(group)
@@ -82,8 +81,7 @@ def select(group: Group, objective: ObjectiveConfig, drop_equal_rewards: bool) -
 def _keep_one_problem(group: Group) -> None:
     """Remove the reward of each episode whose opening is not the most common in its group.
 
-    An environment that draws its own problem may give each episode a different one, and rewards for
-    different problems cannot be compared.
+    An environment may draw a different problem each time, and those rewards cannot be compared.
     """
     judged = [episode for episode in group.episodes if episode.score.reward is not None]
     openings = Counter(episode.text.opening for episode in judged)

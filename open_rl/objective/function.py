@@ -13,13 +13,10 @@ SETTINGS = ("clip_low", "clip_high", "dual_clip", "tau_positive", "tau_negative"
 
 
 class ObjectiveFunction:
-    """A built-in function or a user's `FILE.py:FUNCTION`, whose signature is checked on loading.
+    """The built-in function or user's `FILE.py:FUNCTION` that `objective.<key>` names.
 
-    :param config: The objective, whose `SETTINGS` and `options` the function may take as arguments.
-    :param key: The key of the objective that names the function: "surrogate" or "advantages".
-    :param builtins: The built-in functions, by name.
-    :param inputs: The names of the values that each call offers to the function.
-    :param error: The type of error to raise when the function fails.
+    The function may take any of `inputs`, which each call provides, and any of `SETTINGS` and
+    `objective.options`. Its signature is checked on loading, and a failed call raises `error`.
     """
 
     def __init__(

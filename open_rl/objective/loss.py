@@ -41,11 +41,9 @@ _KL_ESTIMATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass
 class Tokens:
-    """The inputs of the loss for one pack. Tensors have shape [trained tokens] unless noted.
+    """The inputs of the loss for one pack. Tensors have shape [trained tokens] unless noted."""
 
-    Only `logprobs` and `entropy`, which come from the policy, have a gradient.
-    """
-
+    # These two come from the policy, and are the only fields with a gradient.
     logprobs: Tensor
     entropy: Tensor
     sampler_logprobs: Tensor
@@ -56,8 +54,7 @@ class Tokens:
     lengths: Tensor
     reference_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
-    # For each token, the sum of `log_ratios` over its episode, with shape [trained tokens, 2]. It
-    # is needed only if `Loss.by_sequence` is true.
+    # If `Loss.by_sequence` is true, this is `log_ratios` summed over each token's entire episode.
     episode_log_ratios: Tensor | None = None
 
     @cached_property
@@ -68,11 +65,7 @@ class Tokens:
 
 
 class Loss:
-    """The loss that an objective describes.
-
-    `max_tokens` is the limit on a reply, which the "constant" normaliser divides by. `teacher_coef`
-    weights the KL to the teacher in distillation.
-    """
+    """The loss of an objective. The "constant" normaliser divides by `max_tokens`."""
 
     def __init__(
         self, objective: ObjectiveConfig, max_tokens: int, teacher_coef: float = 0.0
@@ -100,10 +93,7 @@ class Loss:
         return trained / np.maximum(divisors[self._objective.normaliser], 1)
 
     def __call__(self, tokens: Tokens) -> dict[str, Tensor]:
-        """Return the loss under "total", and each term to log under its metric's name.
-
-        Every value has shape [trained tokens]. The caller applies `episode_weights` and sums.
-        """
+        """Return each token's unweighted loss under "total", and each metric under its name."""
         objective, logprobs = self._objective, tokens.logprobs
         terms, advantages = {"entropy": tokens.entropy}, tokens.advantages
         if tokens.teacher_logprobs is not None:

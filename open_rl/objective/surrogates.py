@@ -16,10 +16,7 @@ Logged = tuple[Tensor, dict[str, Tensor]]
 def clip(
     ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float | None
 ) -> Logged:
-    """Return PPO's clipped loss, `-min(ratio * A, clip(ratio) * A)` for an advantage `A`.
-
-    A token gets no gradient once its ratio has passed the bound in the direction that `A` favours.
-    """
+    """Return PPO's clipped loss, which is `-min(ratio * A, clip(ratio) * A)` for advantage `A`."""
     # With a negative advantage, PPO puts no upper bound on the ratio. The dual clip adds one.
     bounded = torch.where(
         advantages > 0, ratio.clamp(max=1 + clip_high), ratio.clamp(1 - clip_low, dual_clip)
@@ -41,12 +38,9 @@ def cispo(
 
 
 def sapo(ratio: Tensor, advantages: Tensor, tau_positive: float, tau_negative: float) -> Tensor:
-    """Return SAPO's loss, which replaces the clip with a sigmoid gate of sharpness `tau`.
-
-    The factor `4 / tau` gives the gate a slope of 1 at a ratio of 1, where the gradient is then
-    PPO's.
-    """
+    """Return SAPO's loss, which replaces the clip with a sigmoid gate of sharpness `tau`."""
     tau = torch.where(advantages > 0, ratio.new_full((), tau_positive), tau_negative)
+    # The factor 4 / tau gives the gate a slope of 1 at a ratio of 1, as PPO's loss has there.
     return -advantages * torch.sigmoid(tau * (ratio - 1)) * 4 / tau
 
 

@@ -9,9 +9,7 @@ import numpy as np
 from open_rl.packing.packs import PackedBatch, empty_pack, pack_sequences, padded
 from open_rl.types import Episode
 
-# For one token, attending to this many keys costs about as much as the rest of a layer. The
-# break-even point is roughly six times the hidden size, so this value suits a model of middling
-# width.
+# Attending to this many keys, about six times a hidden size, costs as much as the rest of a layer.
 _KEYS_PER_TOKEN = 16384
 
 
@@ -20,8 +18,8 @@ class Minibatch(NamedTuple):
 
     # The indices of this minibatch's packs in `RankBatch["packs"]`.
     packs: range
-    # Each episode's number of trained tokens over all ranks, with shape [episodes of the step]. The
-    # episodes of other minibatches count 0.
+    # The trained tokens of each episode of the step, over all ranks, or 0 if it is not trained
+    # here.
     token_counts: np.ndarray
     # Whether the sequences of some episode lie in more than one pack.
     splits_episodes: bool
@@ -72,8 +70,8 @@ def deal_packs(
 ) -> list[RankBatch]:
     """Deal out packs to the ranks, and write each episode's advantage on its trained tokens.
 
-    `parts` holds the packs of each minibatch. Every pack runs collectives, so all ranks must get
-    the same number of packs of each minibatch, and `filler` makes up any shortfall.
+    `parts` holds the packs of each minibatch. Every pack runs collectives, so `filler` tops up each
+    minibatch until all ranks have the same number of packs.
     """
     packs: list[PackedBatch] = []
     minibatches, episodes = [], len(advantages)

@@ -15,8 +15,7 @@ import numpy as np
 
 from open_rl.types import TokenSequence, common_prefix
 
-# Each pack has a fixed cost, for casting or gathering the weights and for adding up gradients. That
-# cost is about the same as the cost of this many tokens.
+# A pack's fixed cost, to cast or gather weights and add up gradients, equals this many tokens.
 PACK_COST_TOKENS = 1024
 # At most this many rows accept new sequences at once, which keeps the search linear in time.
 _OPEN_ROWS = 16
@@ -53,8 +52,7 @@ class Row:
 def fill_rows(sequences: list[Branch], pack_length: int, multiple: int) -> list[Row]:
     """Distribute sorted sequences over rows of at most `pack_length` tokens.
 
-    `multiple` is the number of ranks. The sequences are spread evenly over a multiple of that many
-    rows, so that no rank stands idle.
+    The rows are evened out to a multiple of `multiple` in number, so that no rank stands idle.
     """
     overlaps = [0, *(common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences))]
 
@@ -70,8 +68,7 @@ def fill_rows(sequences: list[Branch], pack_length: int, multiple: int) -> list[
         longest_first = sorted((row.used for row in rows), reverse=True)
         return sum(used + PACK_COST_TOKENS for used in longest_first[::multiple])
 
-    # Splitting a group over rows repeats its prompt, but keeping it together leaves rows short.
-    # Neither is always better, so both are tried.
+    # Splitting a group repeats its prompt, but keeping it together leaves rows short. Try both.
     together, split = _subtree_sizes(sequences, overlaps), [()] * len(sequences)
     return min(arrange(together), arrange(split), key=duration)
 
@@ -101,9 +98,8 @@ def _assign(
 ) -> list[Row]:
     """Put each sequence in the open row that has room and shares the longest prefix with it.
 
-    `subtrees[i]` lists the sizes of the subtrees that sequence `i` begins. The sequence asks for
-    room for the largest of them that fits in `capacity`, so that the rest of that subtree can
-    follow it.
+    Sequence `i` begins subtrees of the sizes `subtrees[i]`. It asks for room for the largest one
+    that fits in `capacity`, so that the rest of that subtree can follow it.
     """
     rows: list[Row] = []
     open_rows: list[Row] = []
@@ -135,10 +131,7 @@ def _assign(
 def _spread(
     assign: Callable[[int], list[Row]], rows: list[Row], count: int, capacity: int
 ) -> list[Row]:
-    """Return the rows of the least capacity, to within 2%, at which `count` rows are enough.
-
-    A lower capacity makes the rows more even. `rows` is the result of `assign(capacity)`.
-    """
+    """Even out the rows: find, to within 2%, the least capacity at which `count` rows suffice."""
     low = sum(row.used for row in rows) // count
     stride = tolerance = max(1, low // 50)
     while capacity - low > tolerance:

@@ -4,8 +4,8 @@ Sequences that begin with the same tokens form one tree, which is called a docum
 each of its trees depth first. Here are two replies to the prompt `a b`, and one to the prompt `x`:
 
     index             0  1  2  3  4  5  6          a - b - c - d
-    input_ids         a  b  c  d  e  x  y               \
-    attention_masks   1  1  1  1  1  2  2                 e
+    input_ids         a  b  c  d  e  x  y              |
+    attention_masks   1  1  1  1  1  2  2              e
     response_masks    0  0  1  1  2  0  3
     position_ids      0  1  2  3  2  0  1          x - y
     parents          -1  0  1  2  1 -1  5
@@ -22,8 +22,7 @@ import numpy as np
 from open_rl.packing.bin_packing import Branch, Row, fill_rows
 from open_rl.types import Episode, Signals
 
-# Attention works on tiles of this many tokens. A tile is the side of a FlexAttention block, and
-# also the number of queries in one call to SDPA.
+# A tile is this many tokens: the side of a FlexAttention block, or the queries of one SDPA call.
 TILE = 128
 
 
@@ -31,8 +30,7 @@ TILE = 128
 class PackedBatch:
     """One pack: a row of documents, each of which is a tree of tokens laid out depth first.
 
-    Every array has shape [tokens], and all but the signals are int64. `pack_sequences` builds
-    packs.
+    Every array has shape [tokens], and all but the signals are int64.
 
     :param input_ids: The token ids.
     :param attention_masks: The id of each token's document, counted from 1, or 0 for padding.
@@ -94,10 +92,8 @@ def pack_sequences(
 
 
 def padded(tokens: int, pack_length: int) -> int:
-    """Return the length of a padded pack: `tokens` rounded up to full tiles, within `pack_length`.
-
-    The least is two tiles, because torch would compile a separate graph for a single tile.
-    """
+    """Round `tokens` up to the length of a padded pack: full tiles, and at most `pack_length`."""
+    # The least is two tiles, because torch would compile a separate graph for a single tile.
     return min(pack_length, max(2 * TILE, tokens + -tokens % TILE))
 
 
@@ -108,21 +104,16 @@ def empty_pack(length: int) -> PackedBatch:
 
 
 def _padding(lengths: list[int], like: Signals) -> list[PackedBatch]:
-    """Return a pack of padding for each length, with the same kinds of signal as `like`.
-
-    Each padding token attends only to itself. The packs are views of one large allocation, which
-    gets huge pages and so causes fewer page faults.
-    """
+    """Return packs of padding tokens, which see only themselves, with signals like `like`'s."""
+    # The packs share one large allocation, which gets huge pages and so causes fewer page faults.
     ids = np.zeros((7, sum(lengths)), np.int64)
     signals = {n: np.zeros_like(v, shape=(sum(lengths), *v.shape[1:])) for n, v in like.items()}
     packs = []
     for start, stop in pairwise([0, *accumulate(lengths)]):
-        tokens, documents, responses, positions, ends, parents, forks = ids[:, start:stop]
+        tokens, docs, responses, positions, ends, parents, forks = ids[:, start:stop]
         ends[:], parents[:] = np.arange(1, stop - start + 1), -1
         own = {name: values[start:stop] for name, values in signals.items()}
-        packs.append(
-            PackedBatch(tokens, documents, responses, positions, own, ends, parents, forks)
-        )
+        packs.append(PackedBatch(tokens, docs, responses, positions, own, ends, parents, forks))
     return packs
 
 
@@ -139,8 +130,7 @@ def _trained_sequences(episodes: Sequence[Episode], first_id: int) -> Iterator[B
 
 def _lay_out(row: Row, pack: PackedBatch) -> None:
     """Write the row's sequences into `pack`, which holds only padding so far."""
-    # A sequence adds only its tokens from `depth` on, since the earlier ones are already in the
-    # row. A depth of 0 starts a new document.
+    # Each sequence adds only its tokens from its depth on. A depth of 0 starts a new document.
     depths = np.array(row.depths)
     sizes = np.array([len(sequence.tokens) for sequence in row.sequences]) - depths
     stops = sizes.cumsum()

@@ -30,7 +30,7 @@ class SharedPrefixBuilder(flash_attn.FlashAttentionMetadataBuilder):
         most = max(config.scheduler_config.max_num_seqs, self.max_cudagraph_size or 0)
         width = -(-config.model_config.max_model_len // self.block_size)
         self._tails = torch.zeros(most, width, dtype=torch.int32, device=device)
-        # The rows are the tails' lengths and the three arrays of `Sharing`, aligned to 16 bytes.
+        # The rows are the tails' lengths and the three tensors of `Sharing`, each 16-byte aligned.
         self._arrays = torch.zeros(4, most + -most % 4, dtype=torch.int32, device=device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:

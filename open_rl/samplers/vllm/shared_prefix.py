@@ -48,7 +48,7 @@ def split_requests(
     `query_starts` has shape [requests + 1], and holds the offset of each request's new tokens in
     the batch.
     """
-    # Only a decoding request shares, and only the blocks before the one with its new token.
+    # Only a decoding request can share, and only the blocks that come before its new token's block.
     usable = (lengths - 1) // block_size * (query_starts.diff() == 1)
     sharing = find_sharing(block_table, usable, cache_blocks, QUERY_ROWS // heads_per_kv)
     width = block_table.shape[1]
