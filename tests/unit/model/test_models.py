@@ -39,10 +39,10 @@ def test_packed_and_shared_matches_transformers_one_sample_at_a_time(kind, tiny_
     assert len(packs) > 1 and len(packs[0].targets) > 128
     ours = by_episode(policy, packs, len(episodes), temperature=0.7)
     for episode, weight, (logprobs, entropy) in zip(episodes, weights, ours, strict=True):
-        trained = reference.trained_tokens(episode)
+        trained = reference.trained_tokens(episode.sequences[0])
         expected = reference.logprobs(model, episode.sequences[0], 0.7)[trained]
         torch.testing.assert_close(logprobs.double(), expected, atol=1e-4, rtol=0)
-        rows = reference.distributions(model, episode, 0.7)[trained]
+        rows = reference.distributions(model, episode.sequences[0], 0.7)[trained]
         torch.testing.assert_close(
             entropy.double(), -(rows.exp() * rows).sum(-1), atol=1e-4, rtol=0
         )
