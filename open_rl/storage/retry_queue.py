@@ -1,4 +1,4 @@
-"""Work on a run's steps that is done in the background, and tried again if it fails."""
+"""Does a task for each of a run's steps in the background, and tries again after a failure."""
 
 import logging
 import threading
@@ -14,31 +14,27 @@ logger = logging.getLogger(__name__)
 
 
 class RetryQueue:
-    """Each `wake` has a thread call `work` on every step that is `due` by then."""
+    """Works in rounds on one thread. Each round calls `work` on every step that `due` returns."""
 
     def __init__(
         self, name: str, log: Path, due: Callable[[], Iterable[int]], work: Callable[[int], None]
     ) -> None:
         self._name, self._log, self._due, self._work = name, log, due, work
-        self._thread = ThreadPoolExecutor(1)
-        # Two, so that `wake` never waits for a process to start or end.
-        self._round_lock, self._worker_lock = threading.Lock(), threading.Lock()
+        self._thread, self._lock = ThreadPoolExecutor(1), threading.Lock()
         self._round: Future[list[str]] = Future()
-        self._round.set_result([])
         self._worker: Worker | None = None
         self._warned: set[int] = set()
         self._stopped = False
 
     def wake(self) -> Future[list[str]]:
-        """Gives the failures of a round that begins after this call."""
-        with self._round_lock:
-            if not self._stopped and (self._round.running() or self._round.done()):
-                self._round = self._thread.submit(self._work_through)
-            return self._round
+        """Queue a round in place of any that has not begun, and return a future of its failures."""
+        self._round.cancel()
+        self._round = self._thread.submit(self._run_round)
+        return self._round
 
     def call(self, module: str, function: str, *args: Any, timeout: float | None = None) -> Any:
-        """In a new process, so that its memory is given back and its death costs one attempt."""
-        with self._worker_lock:
+        """Call a function in a new process, which frees its memory and can die without harm."""
+        with self._lock:
             if self._stopped:
                 raise Stopped("the run has ended")
             self._worker = Worker(self._name, "importlib:import_module", module, log=self._log)
@@ -46,18 +42,18 @@ class RetryQueue:
             self._worker.started.result()
             return self._worker.submit(function, *args).result(timeout)
         finally:
-            with self._worker_lock:
+            with self._lock:
                 self._worker.stop()
 
     def stop(self) -> None:
-        with self._round_lock:
+        """Kill the process of the current call, and wait for the thread to end."""
+        with self._lock:
             self._stopped = True
-        with self._worker_lock:
             if self._worker:
                 self._worker.stop()
         self._thread.shutdown()
 
-    def _work_through(self) -> list[str]:
+    def _run_round(self) -> list[str]:
         failures = []
         for step in sorted(self._due()):
             try:
