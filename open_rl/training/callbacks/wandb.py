@@ -69,8 +69,9 @@ class WandbCallback(Callback):
             say(f"wandb: {url or f'offline, in {self._files}'}")
             if outage:
                 self._warn(f"wandb is out of reach ({outage}).")
-            if (every := section.table_every) and not self.config.supervised:
-                self._worker.submit("show_rollouts", run_dir.rollouts, every, self.config.steps)
+            if every := section.table_every:  # A step with no saved rollouts gets no table.
+                last_step = self.trainer.max_steps
+                self._worker.submit("show_rollouts", run_dir.rollouts, every, last_step)
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if self._worker and self._logged and self._logged.done():

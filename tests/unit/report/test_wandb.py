@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -103,9 +104,16 @@ def server(tmp_path, monkeypatch):
         yield mock
 
 
+def attached(config, folder):
+    """Return a callback whose trainer takes five steps, whatever the config says."""
+    callback = WandbCallback(config, folder)
+    callback.trainer = SimpleNamespace(max_steps=5)
+    return callback
+
+
 @pytest.fixture
 def callback(server, tmp_path):
-    callback = WandbCallback(tiny.config(wandb={"mode": "online"}), tmp_path / "my run")
+    callback = attached(tiny.config(wandb={"mode": "online"}), tmp_path / "my run")
     yield callback
     callback.close()
 
@@ -148,7 +156,7 @@ def test_a_resumed_run_continues_the_same_wandb_run(server, callback, caplog):
     callback.log_metrics(2, {"loss": 0.4})  # As when the checkpoint is saved after the error.
     callback.close()
     assert live.survivors(processes) == []
-    resumed = WandbCallback(callback.config, callback.folder)
+    resumed = attached(callback.config, callback.folder)
     resumed.load_state_dict(callback.state_dict())
     resumed.pre_train()
     resumed.log_metrics(3, {"loss": 0.3})
@@ -258,8 +266,8 @@ def group(*episodes, prompt="2+2?"):
 
 
 def logging_to(folder, mode="offline", every=2, **sections):
-    config = tiny.config(steps=5, wandb={"mode": mode, "table_every": every}, **sections)
-    return WandbCallback(config, folder)
+    config = tiny.config(steps=50, wandb={"mode": mode, "table_every": every}, **sections)
+    return attached(config, folder)
 
 
 def written_tables(folder):
@@ -394,7 +402,7 @@ def test_sync_uploads_the_tables_at_their_own_steps(offline_run, server, tmp_pat
 
 @pytest.mark.parametrize("off", [{"every": None}, {"objective": "sft", "reward": []}])
 def test_tables_can_be_off_and_sft_has_none(off, server, tmp_path):
-    for folder in ("rollouts", "rollouts/eval/a"):
+    for folder in () if "objective" in off else ("rollouts", "rollouts/eval/a"):  # SFT saves none.
         save_groups(tmp_path / folder, 1, {0: group(episode())})
     callback = logging_to(tmp_path, "online", **off)
     callback.pre_train()
