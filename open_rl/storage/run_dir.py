@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,11 @@ _MAY_CHANGE: dict[str, Any] = {
 
 class RunDir:
     def __init__(self, path: str | Path) -> None:
+        if url := re.match(r"(\w+):/", str(path)):  # A Path has only one of a URL's two slashes.
+            raise RunDirError(
+                f"run_dir: expected a local folder, not a {url[1]}:// URL. To keep a run's models "
+                "in a bucket, set checkpoint.copy_to"
+            )
         self.path = Path(path).expanduser()
         self.format = self.path / "format.json"
         self.config = self.path / "config.yaml"

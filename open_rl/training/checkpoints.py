@@ -1,138 +1,153 @@
-"""Writes OLMo-core checkpoints so that each appears, and later goes, by one rename."""
+"""Makes OLMo-core's checkpoints appear and disappear atomically.
+
+OLMo-core writes a background checkpoint under its final name, does not sync every file, and
+records no checksums. Here a checkpoint is written as `partial-step<N>`, and is then committed:
+synced, checksummed and renamed. A bucket has no rename, so a checkpoint in one is written in place
+and without checksums, and OLMo-core ignores it until its last file, the marker, is there.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from olmo_core.distributed.utils import (
-    all_gather_object,
-    barrier,
-    get_local_tensor,
-    get_local_world_size,
-)
-from olmo_core.train import Trainer
+from olmo_core import io
+from olmo_core.aliases import PathOrStr
+from olmo_core.distributed.utils import barrier
+from olmo_core.train import Checkpointer
 from torch.distributed.checkpoint import CheckpointException
-from torch.utils._pytree import tree_leaves
 
 from open_rl.cluster.ranks import is_rank_zero, on_rank_zero
-from open_rl.errors import StorageError, writing
-from open_rl.run.sizing.memory import free_host_bytes
+from open_rl.errors import StorageError
+from open_rl.storage.copies import writing_to
 from open_rl.system.atomic import sync
 from open_rl.system.checksums import write_checksums
 
 _PARTIAL = "partial-"
 
 
-class CheckpointWriter:
-    """One write at a time. The first rank calls `then` after each, from any thread."""
+class _BackgroundSave(Future[None]):
+    """A future whose callbacks are left for `AtomicCheckpointer.check` to run.
 
-    def __init__(self, trainer: Trainer, background: bool | None, then: Callable[[], None]) -> None:
-        self._trainer, self._folder, self._then = trainer, Path(trainer.save_folder), then
-        leaves = tree_leaves(trainer.train_module.state_dict_to_save())
-        own = sum(get_local_tensor(t).nbytes for t in leaves if isinstance(t, torch.Tensor))
-        self.checkpoint_bytes: int = sum(all_gather_object(own))
-        self._background = _has_room_for_a_copy(own) if background is None else background
-        self._committed: Future[Path] | None = None
-        if self._background and dist.is_initialized():
-            # Its collectives must not mix with those of training.
-            trainer.checkpointer.process_group = dist.new_group(backend="gloo")
-        if is_rank_zero():
-            for litter in self._folder.glob(f"{_PARTIAL}*"):
-                shutil.rmtree(litter, ignore_errors=True)
+    The Trainer's callback records a metric, which ranks must do at the same step to reduce it.
+    """
 
-    def saved(self) -> dict[int, Path]:
-        found = sorted(self._trainer.checkpointer.find_checkpoints(self._folder))
-        return {step: Path(path) for step, path in found}
+    def __init__(self) -> None:
+        super().__init__()
+        self.callbacks: list[Callable[[Future[None]], object]] = []
 
-    def write(self, *, now: bool = False) -> None:
-        """In the background, returns once the state is copied to the host's memory."""
-        assert self._committed is None, "`check` must first wait for the last write"
-        trainer, checkpointer = self._trainer, self._trainer.checkpointer
-        # As its own save does, or a crash could leave a checkpoint ahead of the metrics.
-        trainer._log_metrics()
-        trainer._join_bookkeeping_ops()
-        final = self._folder / checkpointer.checkpoint_dirname(trainer.global_step)
-        arguments: Any = (_partial(final), trainer.train_module, trainer.state_dict())
-        written: Future[None] = Future()
-        with _writing(final):
-            if self._background and not now:
-                written = checkpointer.save_async(*arguments)
-            else:
-                checkpointer.save(*arguments)
-                barrier()  # Each rank looks for the folder under its first name.
-                written.set_result(None)
-        committed: Future[Path] = Future()
-        self._committed = committed
+    def add_done_callback(self, fn: Callable[[Future[None]], object]) -> None:
+        self.callbacks.append(fn)
+
+
+class AtomicCheckpointer(Checkpointer):
+    """Takes the place of a Trainer's checkpointer, and writes one checkpoint at a time.
+
+    :param base: The checkpointer whose settings to use.
+    :param after_commit: Called on rank 0, from any thread, once a new checkpoint is complete.
+    """
+
+    def __init__(self, base: Checkpointer, after_commit: Callable[[], None]) -> None:
+        super().__init__(**{each.name: getattr(base, each.name) for each in fields(Checkpointer)})
+        self._after_commit = after_commit
+        self._pending: _BackgroundSave | None = None
+
+    def save(self, dir: PathOrStr, *args: Any, **kwargs: Any) -> None:
+        staging = self._prepare(dir)
+        with _writing(dir):
+            super().save(staging, *args, **kwargs)
+            barrier()  # Every rank looks for the folder under its staging name.
+        on_rank_zero(lambda: self._commit(dir))
+
+    def save_async(self, dir: PathOrStr, *args: Any, **kwargs: Any) -> Future[None]:
+        """Return as soon as the state is copied to host memory. The future includes the commit."""
+        staging = self._prepare(dir)
+        with _writing(dir):
+            written = super().save_async(staging, *args, **kwargs)
+        pending = self._pending = _BackgroundSave()
 
         def commit(_: object) -> None:
             try:
-                with _writing(final):
+                with _writing(dir):
                     written.result()
-                    if is_rank_zero():
-                        self._commit(final)
-                committed.set_result(final)
+                pending.set_result(self._commit(dir) if is_rank_zero() else None)
             except BaseException as error:
-                committed.set_exception(error)
+                pending.set_exception(error)
 
-        written.add_done_callback(commit)  # After OLMo-core's, which writes the last file.
-        self.check(wait_for_it=now)
+        written.add_done_callback(commit)  # It follows OLMo-core's, which writes the marker.
+        return pending
 
-    def check(self, *, wait_for_it: bool = False) -> None:
-        """Raises, on every rank, if the last write has failed."""
-        if (committed := self._committed) is None:
+    def check(self, *, block: bool = False) -> None:
+        """If the background save has ended, run its callbacks or raise its error, on every rank."""
+        if (pending := self._pending) is None:
             return
-        if wait_for_it:
-            wait([committed])
-        if on_rank_zero(committed.done):
-            wait([committed])
-            self._committed = None
-            path = on_rank_zero(committed.result)
-            for callback in self._trainer.callbacks.values():
-                callback.post_checkpoint_saved(path)
+        if block or on_rank_zero(pending.done):
+            wait([pending])
+            self._pending = None
+            on_rank_zero(pending.result)
+            for callback in pending.callbacks:
+                callback(pending)
 
-    def remove(self, checkpoint: Path) -> None:
-        shutil.rmtree(checkpoint.rename(_partial(checkpoint)), ignore_errors=True)
+    def remove(self, checkpoint: PathOrStr) -> None:
+        """Delete a checkpoint so that, if the process is killed, no part of it passes for one."""
+        with writing_to(checkpoint):
+            if io.is_url(checkpoint):
+                with suppress(FileNotFoundError):
+                    io.remove_file(f"{checkpoint}/{self.METADATA_FNAME}")
+                io.clear_directory(checkpoint, force=True)
+            else:
+                io.clear_directory(Path(checkpoint).rename(_partial(checkpoint)))
 
-    def _commit(self, final: Path) -> None:
-        partial = _partial(final)
-        # OLMo-core hides a failure to write its marker, and does not sync the trainer's state.
-        marker = partial / self._trainer.checkpointer.METADATA_FNAME
-        sync(marker, *partial.rglob("*"))
-        write_checksums(partial)
-        sync(partial)
-        shutil.rmtree(final, ignore_errors=True)  # Only ever a part of one.
-        partial.rename(final)
-        sync(self._folder)  # Before any older one goes.
-        self._then()
+    def _prepare(self, final: PathOrStr) -> PathOrStr:
+        """Wait for the previous save, and return an empty location in which to write `final`."""
+        self.check(block=True)
+        if not io.is_url(final):
+            return _partial(final)
+        on_rank_zero(lambda: self.remove(final))  # A killed attempt may have left some files.
+        return final
+
+    def _commit(self, final: PathOrStr) -> None:
+        with _writing(final):
+            # A background save hides a failure to write the marker.
+            if not self.dir_is_checkpoint(final if io.is_url(final) else _partial(final)):
+                raise StorageError(f"could not write {final}: it lacks {self.METADATA_FNAME}")
+            if not io.is_url(final):
+                partial = _partial(final)
+                sync(*partial.rglob("*"))
+                write_checksums(partial)
+                sync(partial)
+                io.clear_directory(final)
+                partial.rename(final)
+                sync(partial.parent)  # The rename must be on the disk before anything is pruned.
+            self._after_commit()
 
 
-def _partial(checkpoint: Path) -> Path:
-    return checkpoint.with_name(_PARTIAL + checkpoint.name)
+def remove_partial_checkpoints(save_folder: PathOrStr) -> None:
+    """Delete what failed or killed saves have left in a local save folder."""
+    for partial in () if io.is_url(save_folder) else Path(save_folder).glob(f"{_PARTIAL}*"):
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _partial(checkpoint: PathOrStr) -> Path:
+    return Path(checkpoint).with_name(_PARTIAL + Path(checkpoint).name)
 
 
 @contextmanager
-def _writing(final: Path) -> Iterator[None]:
-    """Names a failure, and gives back the space that the attempt took."""
+def _writing(final: PathOrStr) -> Iterator[None]:
+    """Turn a failure into a StorageError, and free the disk space that the attempt took."""
     on_every_rank = False
     try:
-        with writing(final):
+        with writing_to(final):
             try:
                 yield
-            except CheckpointException as error:  # torch gives every rank the failures of all.
+            except CheckpointException as error:  # torch raises it on every rank.
                 on_every_rank, ((cause, _), *_) = True, error.failures.values()
                 raise cause from None
     except Exception as error:
-        for litter in final.parent.glob(f"{_partial(final).name}*"):
-            shutil.rmtree(litter, ignore_errors=True)
+        remove_partial_checkpoints(io.get_parent(final))
         if isinstance(error, StorageError):
             error.on_every_rank = on_every_rank
         raise
-
-
-def _has_room_for_a_copy(own_bytes: int) -> bool:
-    return all(all_gather_object(2 * own_bytes * get_local_world_size() < free_host_bytes()))

@@ -7,8 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serve(answer):
-    """Gives its URL. `answer(method, path, body)` returns a status, a body and any headers."""
+def serve(answer, *, with_headers=False):
+    """Gives its URL. `answer(method, path, body)` returns a status, a body and any headers.
+
+    If `with_headers` is set, `answer` also gets the request's headers.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -16,7 +19,8 @@ def serve(answer):
 
         def respond(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, reply, *headers = answer(self.command, self.path, body)
+            extra = [self.headers] if with_headers else []
+            status, reply, *headers = answer(self.command, self.path, body, *extra)
             self.send_response(status)
             for name, value in {"Content-Length": len(reply), **dict(*headers)}.items():
                 self.send_header(name, value)

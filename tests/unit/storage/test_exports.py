@@ -6,18 +6,18 @@ import shutil
 import signal
 import time
 from contextlib import contextmanager
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from olmo_core import io
 from olmo_core.distributed.checkpoint import save_state_dict
 from transformers import AutoModelForCausalLM
 
 import live
 import reference
-from loopback import serve, wait_until
+from loopback import wait_until
+from mock_s3 import serve_s3
 from open_rl import ModelSource
 from open_rl.config import CheckpointConfig
 from open_rl.config.file import validate
@@ -146,7 +146,7 @@ def test_an_export_in_the_first_format_counts(run):
     assert export.is_exported(run.checkpoints / "step3", run.hf, "float32")
 
 
-def test_without_either_key_it_only_removes_litter(run, monkeypatch):
+def test_without_either_key_it_only_removes_partial_folders(run, monkeypatch):
     monkeypatch.setattr("open_rl.storage.retry_queue.Worker", None)
     write(run.path / ".hf-cache")
     before = read(run.path)
@@ -246,62 +246,17 @@ def test_a_url_has_a_known_scheme_a_prefix_and_no_credentials(place):
     assert "ter2" not in str(error.value)
 
 
-class S3:
-    """Quotes the caller's secret in its refusals."""
-
-    def __init__(self):
-        self.objects, self.refused, self.uploading, self.most_at_once = {}, None, set(), 0
-
-    def __call__(self, method, path, body):
-        url = urlsplit(path)
-        key = unquote(url.path).removeprefix("/bucket").lstrip("/")
-        if method == "PUT":
-            if self.refused and key.endswith(self.refused):
-                return 403, b"<Error><Code>AccessDenied</Code><Message>hunter2</Message></Error>"
-            self.uploading.add(key)
-            time.sleep(0.2 * key.endswith("safetensors"))
-            self.most_at_once = max(self.most_at_once, len(self.uploading))
-            self.uploading.remove(key)
-            self.objects[key] = body
-        elif method == "DELETE":
-            del self.objects[key]
-        elif method == "HEAD":
-            return (200, self.objects[key]) if key in self.objects else (404, b"")
-        else:
-            return 200, self.listing(**{k: v[0] for k, v in parse_qs(url.query).items()})
-        return 200, b""
-
-    def listing(self, prefix, delimiter="\0", **_):
-        below = (key.removeprefix(prefix) for key in self.objects if key.startswith(prefix))
-        entries = (
-            f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
-            if is_folder
-            else f"<Contents><Key>{prefix}{name}</Key></Contents>"
-            for name, is_folder in {rest.partition(delimiter)[:2] for rest in below}
-        )
-        return f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode()
-
-    def under(self, prefix):
-        return {k.removeprefix(prefix): v for k, v in self.objects.items() if k.startswith(prefix)}
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://id:hunter2@b/p", Path("gs://bucket/run")])
+def test_a_url_is_refused_as_a_run_dir(url):
+    with pytest.raises(RunDirError, match=r"run_dir: .*local folder.*checkpoint\.copy_to") as error:
+        RunDir(url)
+    assert "hunter2" not in str(error.value)
 
 
 @pytest.fixture
 def s3(tmp_path, monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "S3_", "R2_", "WEKA_")):
-            monkeypatch.delenv(name)
-    keys = tmp_path / "credentials"
-    keys.write_text("[default]\naws_access_key_id = dummy\naws_secret_access_key = hunter2\n")
-    monkeypatch.setattr(io, "_wait_before_retry", lambda attempt: None)
-    with serve(mock := S3()) as url:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
-        monkeypatch.setenv("WEKA_ENDPOINT_URL", url)
-        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys))
-        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "absent"))
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        io._get_s3_client.cache_clear()
+    with serve_s3(tmp_path, monkeypatch) as mock:
         yield mock
-        io._get_s3_client.cache_clear()
 
 
 def test_a_bucket_gets_the_config_only_after_all_else(run, s3):

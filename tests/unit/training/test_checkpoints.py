@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from olmo_core.train.callbacks import Callback
 
 import reference
 import tiny
+from mock_s3 import serve_s3
 from open_rl import CheckpointCallback, GRPOTrainModule, ModelSource, rank_batches
 from open_rl.config.file import load_config
 from open_rl.errors import ConfigError, StorageError
@@ -29,9 +31,13 @@ class Script(Callback):
     after: dict = field(default_factory=dict)
     weights: dict = field(default_factory=dict)
     saved: list = field(default_factory=list)
+    logged: dict = field(default_factory=dict)
+
+    def log_metrics(self, step, metrics):
+        self.logged.setdefault(step, {}).update(metrics)
 
     def post_checkpoint_saved(self, path):
-        self.saved.append(path.name)
+        self.saved.append(Path(path).name)
 
     def post_step(self):
         state = self.trainer.train_module.policy.state_dict()
@@ -50,12 +56,13 @@ def fit(tiny_model, tmp_path):
             while True:
                 yield rank_batches(episodes, advantages, 512)[0]
 
-    def run(steps, script=None, **options):
+    def run(steps, script=None, save_folder=tmp_path, **options):
         config = tiny.config(tiny_model(), steps=steps, optim={"lr": 1e-3})
         module = GRPOTrainModule(config, ModelSource.open(config.model), TrainerSizing())
         callbacks = {"script": script or Script(), "checkpoint": CheckpointCallback(**options)}
         TrainerConfig(
-            save_folder=str(tmp_path),
+            save_folder=str(save_folder),
+            work_dir=str(tmp_path),
             device="cpu",
             max_duration=Duration.steps(steps),
             callbacks=callbacks | {"speed": StepMetricsCallback()},
@@ -75,6 +82,9 @@ def test_training_goes_on_during_a_write_and_does_not_change_it(fit, tmp_path, m
     script = Script(after={5: lambda: (seen.extend(names(tmp_path)), allowed.set())})
     assert fit(6, script, every=3) == script.saved == ["step3", "step6"]
     assert seen == ["partial-step3"]
+    logged = {(step, name) for step, names in script.logged.items() for name in names}
+    waits = {(step, "checkpoint/save_duration_s") for step in (3, 6)}
+    assert {pair for pair in logged if pair[1].startswith("checkpoint/")} == waits
     (saved,) = load_keys(tmp_path / "step3" / "model_and_optim", ["model"])
     torch.testing.assert_close(saved, script.weights[3], atol=0, rtol=0)
 
@@ -116,6 +126,42 @@ def test_a_checkpoint_over_the_quota_takes_the_room_of_the_oldest_rollouts(
         False,
         True,
     ]
+
+
+def test_metrics_are_logged_before_their_checkpoint_is_written(fit, monkeypatch):
+    script, write, logged = Script({2: 0.5}), filesystem._write_items, []
+    monkeypatch.setattr(
+        filesystem, "_write_items", lambda *a: logged.append(2 in script.logged) or write(*a)
+    )
+    fit(2, script)
+    assert logged and all(logged)
+
+
+def test_a_save_through_the_trainer_is_committed_too(fit, tmp_path):
+    script = Script(after={1: lambda: script.trainer.save_checkpoint_async()[1].result(60)})
+    assert fit(2, script) == script.saved == ["step1", "step2"]
+    assert (tmp_path / "step1" / "checksums.json").exists()
+
+
+def test_a_save_folder_in_a_bucket_is_written_pruned_and_resumed(fit, tmp_path, monkeypatch):
+    def steps():
+        return {key.partition("/")[0] for key in s3.under("run/")}
+
+    monkeypatch.chdir(tmp_path)
+    options = {"save_folder": "s3://bucket/run", "every": 1, "keep": 1, "background": True}
+    with serve_s3(tmp_path, monkeypatch) as s3:
+        s3.objects["run/step2/train/rank7.pt"] = b"left by a killed save"
+        assert "s3:" not in fit(2, **options)
+        assert steps() == {"step2"} and "train/rank7.pt" not in s3.under("run/step2/")
+        s3.refused = ".metadata.json"
+        with pytest.raises(StorageError, match=r"bucket/run/step3: .*AccessDenied") as error:
+            fit(3, **options)
+        assert "hunter2" not in str(error.value) and "step2" in steps()
+        s3.refused = None
+        fit(3, resumed := Script(), **options)
+        assert steps() == {"step3"} and list(resumed.weights) == [3]
+    fit(3, local := Script(), save_folder=tmp_path / "local")
+    torch.testing.assert_close(resumed.weights[3], local.weights[3], atol=0, rtol=0)
 
 
 def test_any_error_saves_unless_it_cuts_an_update_short(fit, tmp_path, monkeypatch):
