@@ -18,7 +18,7 @@ from open_rl.errors import RunDirError
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.lora import ADAPTER_CONFIG, fingerprint, is_adapter, merged, require_same_base
 from open_rl.model.rope import with_explicit_rope
-from open_rl.model.source import DESCRIPTION_FILES, ModelSource
+from open_rl.model.source import ModelSource, description_files
 from open_rl.model.weights import hf_name
 from open_rl.system.atomic import atomic_folder
 from open_rl.system.checksums import require_intact
@@ -38,11 +38,10 @@ def is_exported(checkpoint: Path, out: Path, dtype: str) -> bool:
 
 def copy_description(source: Path, target: Path) -> None:
     """Copies config and tokenizer as they are, so that whatever read the original reads these."""
-    for file in (file for pattern in DESCRIPTION_FILES for file in source.glob(pattern)):
-        if file.is_file():
-            copy = target / file.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+    for file in description_files(source):
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def save_description(model: ModelSource, target: Path) -> None:

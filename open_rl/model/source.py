@@ -217,3 +217,9 @@ def _refuse_unknown_architecture(name: str, settings: dict[str, Any]) -> None:
         )
     if settings.get("quantization_config"):
         raise ModelError(f"model: {name} is quantised; train its full-precision original")
+
+
+def description_files(folder: Path) -> list[Path]:
+    """Return the config and tokenizer files in a model's folder, always in the same order."""
+    found = (file for pattern in DESCRIPTION_FILES for file in sorted(folder.glob(pattern)))
+    return [file for file in found if file.is_file()]

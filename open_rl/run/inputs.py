@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from open_rl.config import Config
 from open_rl.errors import RunDirError, listing
-from open_rl.model.source import DESCRIPTION_FILES, ModelSource
+from open_rl.model.source import ModelSource, description_files
 from open_rl.run.plan import Plan
 from open_rl.storage.run_dir import RunDir
 from open_rl.system.atomic import write_atomically
@@ -110,8 +110,7 @@ class Inputs:
 
 
 def _description_digest(model: ModelSource) -> str:
-    found = (file for pattern in DESCRIPTION_FILES for file in sorted(model.folder.glob(pattern)))
-    digests = digest_files([file for file in found if file.is_file()])
+    digests = digest_files(description_files(model.folder))
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
