@@ -1,4 +1,8 @@
-"""Writes a checkpoint as a Hugging Face folder."""
+"""Writes a checkpoint as a Hugging Face model folder, or as a PEFT adapter.
+
+A `description` is a folder with a model's config and tokenizer but no weights. A run saves one
+when it starts, so that an export needs the starting model only to merge LoRA adapters into it.
+"""
 
 import json
 import shutil
@@ -23,7 +27,7 @@ from open_rl.model.weights import hf_name
 from open_rl.system.atomic import atomic_folder
 from open_rl.system.checksums import require_intact
 
-# Says which checkpoint an export came from.
+# This file in an export records its checkpoint and its dtype.
 _ORIGIN_FILE = "open_rl.json"
 
 
@@ -32,12 +36,13 @@ def _origin(checkpoint: Path, dtype: str) -> str:
 
 
 def is_exported(checkpoint: Path, out: Path, dtype: str) -> bool:
+    """Return whether `out` holds an export of this checkpoint in this dtype."""
     origin = out / _ORIGIN_FILE
     return origin.is_file() and origin.read_text() == _origin(checkpoint, dtype)
 
 
 def copy_description(source: Path, target: Path) -> None:
-    """Copies config and tokenizer as they are, so that whatever read the original reads these."""
+    """Copy the config and tokenizer unchanged, so that any tool that read them reads the copies."""
     for file in description_files(source):
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +50,10 @@ def copy_description(source: Path, target: Path) -> None:
 
 
 def save_description(model: ModelSource, target: Path) -> None:
-    """With the run's template, stop tokens and tokenizer, so the model is served as it learnt."""
+    """Save the model's description, with the run's chat template, stop tokens and tokenizer fixes.
+
+    An export is then served with the same settings as it was trained with.
+    """
     copy_description(model.folder, target)
     if model.given_template:  # transformers prefers this file to a template in the config.
         shutil.rmtree(target / "additional_chat_templates", ignore_errors=True)
@@ -62,10 +70,13 @@ def _update_json(path: Path, changes: dict[str, Any]) -> None:
 
 
 def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str) -> None:
-    """`out` appears, or replaces an earlier export, only once it is whole."""
+    """Write the checkpoint as a full model, with any LoRA adapters merged into their base weights.
+
+    `out` appears, or replaces an earlier export, only once it is complete.
+    """
     settings = json.loads((description / "config.json").read_bytes())
     settings = with_explicit_rope(str(description), settings)
-    for key in ("torch_dtype", "dtype"):  # Its name before and since transformers 4.56.
+    for key in ("torch_dtype", "dtype"):  # transformers 4.56 renamed the first to the second.
         settings[key] = dtype
     weights, scale = _saved_weights(checkpoint, description), 0.0
     if any(map(is_adapter, weights)):
@@ -79,13 +90,13 @@ def export_checkpoint(checkpoint: Path, description: Path, out: Path, dtype: str
 
 
 def export_adapter(checkpoint: Path, description: Path, out: Path, dtype: str) -> None:
-    """As peft saves one."""
+    """Write only the checkpoint's LoRA adapters, in the format in which peft saves them."""
     weights = {
         f"base_model.model.{name}": weight.to(getattr(torch, dtype))
         for name, weight in _saved_weights(checkpoint, description).items()
     }
     with _export(checkpoint, description, out, dtype) as new:
-        (new / "config.json").unlink()  # Or the folder would pass for a whole model.
+        (new / "config.json").unlink()  # With this file, the folder would pass for a full model.
         (new / ADAPTER_CONFIG).write_bytes(_adapter_config(description))
         save_file(weights, new / "adapter_model.safetensors", {"format": "pt"})
 
@@ -98,12 +109,14 @@ def _adapter_config(description: Path) -> bytes:
 
 
 def _base_weights(source: ModelSource, checkpoint: Path) -> dict[str, torch.Tensor]:
+    """Load the frozen weights, and verify that the adapters were trained on them."""
     base = dict(load_hf_model(source).requires_grad_(False).named_parameters())
     require_same_base(source.name, _load(checkpoint, "base"), fingerprint(base))
     return base
 
 
 def _saved_weights(checkpoint: Path, description: Path) -> dict[str, torch.Tensor]:
+    """Verify the checkpoint, and return its weights under their Hugging Face names."""
     model_type = json.loads((description / "config.json").read_bytes())["model_type"]
     require_intact(checkpoint)
     return {hf_name(name, model_type): w for name, w in _load(checkpoint, "model").items()}
@@ -117,7 +130,10 @@ def _load(checkpoint: Path, key: str) -> Any:
 
 @contextmanager
 def loading(checkpoint: Path, advice: str = "") -> Iterator[None]:
-    """Name a checkpoint that cannot be read. An old one has no checksums that would show why."""
+    """Turn a failure to read a checkpoint into a RunDirError that names it and gives `advice`.
+
+    A checkpoint from before 0.7.0 has no checksums, so its damage first shows when it is loaded.
+    """
     try:
         yield
     except (CheckpointException, OSError, EOFError, UnpicklingError, RuntimeError) as error:
@@ -128,9 +144,10 @@ def loading(checkpoint: Path, advice: str = "") -> Iterator[None]:
 
 @contextmanager
 def _export(checkpoint: Path, description: Path, out: Path, dtype: str) -> Iterator[Path]:
+    """Yield a folder that already holds the description, and then rename it to `out`."""
     with atomic_folder(out, replace=True) as new:
         copy_description(description, new)
         (new / _ORIGIN_FILE).write_text(_origin(checkpoint, dtype))
         yield new
-        for shard in new.glob("*.safetensors"):  # They are written for their owner alone.
+        for shard in new.glob("*.safetensors"):  # safetensors lets only the owner read them.
             shutil.copymode(new / _ORIGIN_FILE, shard)

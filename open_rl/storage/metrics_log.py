@@ -1,16 +1,16 @@
-"""Reads metrics.jsonl, also while a run writes it."""
+"""Reads metrics.jsonl, even while a run is writing to the file."""
 
 import json
 from pathlib import Path
 
 from open_rl.errors import RunDirError
 
-# By step and name. None stands for a value that was not finite.
+# Metric values by step and then by name. None stands for a value that was not finite.
 Logged = dict[int, dict[str, float | None]]
 
 
 def read_metrics(file: Path) -> tuple[Logged, list[int]]:
-    """Return the metrics, and the numbers of any damaged lines, which are left out."""
+    """Return the metrics in step order, and the line numbers of any damaged lines, left out."""
     try:
         lines = file.read_bytes().split(b"\n")
     except FileNotFoundError:
@@ -24,7 +24,7 @@ def read_metrics(file: Path) -> tuple[Logged, list[int]]:
             step = int(record.pop("step"))
             steps[step] = {name: value and float(value) for name, value in record.items()}
         except (ValueError, KeyError, TypeError):
-            # What follows the last newline may still be being written.
+            # Text after the last newline is not damage, since the run may still be writing it.
             if line.strip() and number < len(lines):
                 damaged.append(number)
     return dict(sorted(steps.items())), damaged

@@ -1,4 +1,4 @@
-"""The folder of a run: its layout, its format version, and who may write to it."""
+"""Defines the layout of a run's folder, and checks that a run may start or resume in it."""
 
 import hashlib
 import json
@@ -23,10 +23,11 @@ from open_rl.system.checksums import require_intact
 from open_rl.system.terminal import say
 
 FORMAT_VERSION = 1
-# OLMo-core cannot resume without these, and some tools do not copy them because of the dot.
+# OLMo-core cannot resume without these hidden files, which some copying tools skip.
 _DOTFILES = (".metadata.json", "model_and_optim/.metadata")
 
-# What a resumed run may change: nothing here alters what a step optimises.
+# The settings that a resumed run may change, in the form of pydantic's `exclude`. None of them
+# alters what a step optimises.
 _MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("run_dir", "steps", "trainer", "actor", "eval", "checkpoint", "wandb"), True),
     **dict.fromkeys(("resources", "slurm", "beaker", "curriculum"), True),
@@ -41,6 +42,8 @@ _MAY_CHANGE: dict[str, Any] = {
 
 
 class RunDir:
+    """The paths in a run's local folder, each of which docs/runs.md describes."""
+
     def __init__(self, path: str | Path) -> None:
         if url := re.match(r"(\w+):/", str(path)):  # A Path has only one of a URL's two slashes.
             raise RunDirError(
@@ -55,7 +58,7 @@ class RunDir:
         self.metrics = self.path / "metrics.jsonl"
         self.rollouts = self.path / "rollouts"
         self.checkpoints = self.path / "checkpoints"
-        self.description = self.path / "model"
+        self.description = self.path / "model"  # The starting model's config and tokenizer.
         self.logs = self.path / "logs"
         self.hf = self.path / "hf"
         self.exports = self.path / "exports"
@@ -64,7 +67,7 @@ class RunDir:
         self.solved = self.path / "solved.json"
 
     def saved_checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first. A checkpoint gets its name only once it has been written."""
+        """Return the checkpoints by step, oldest first. Only a complete one is named `step<N>`."""
         steps = {path.name.removeprefix("step"): path for path in self.checkpoints.glob("step*/")}
         return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
 
@@ -76,19 +79,20 @@ class RunDir:
         """Verify the checkpoint from which the run would resume, if there is one."""
         *older, newest = [None, *self.saved_checkpoints().values()]
         if newest:
-            way_on = f"resume from {older[-1].name}" if older[-1] else "start again"
-            require_intact(newest, f". Restore it, or move it away to {way_on}", _DOTFILES)
+            remedy = f"resume from {older[-1].name}" if older[-1] else "start again"
+            require_intact(newest, f". Restore it, or move it away to {remedy}", _DOTFILES)
 
     def is_last_step(self, step: int, config: Config) -> bool:
-        """Return whether a run of `config` ends at this step, as planned or as solved."""
+        """Return whether this step is the config's last, or the one that solved the task."""
         solved = self.solved.is_file() and self.solved.read_text() == _solved_note(step, config)
         return solved or step == config.steps
 
     def note_solved(self, step: int, config: Config) -> None:
+        """Record that the task was solved, so that the same config trains no further."""
         write_atomically(self.solved, _solved_note(step, config))
 
     def resumed(self, config: Config) -> Config:
-        """Return `config` with the ratio that this run began with, unless it names one itself.
+        """Return `config` with the `objective.ratio_to` that the run began with, unless it is set.
 
         The default was `sampler` before 0.7.0, and a run must not change its objective midway.
         """
@@ -100,6 +104,7 @@ class RunDir:
         return config.model_copy(update={"objective": objective})
 
     def require_known_format(self) -> None:
+        """Raise unless the folder is a run folder in the format that this version reads."""
         try:
             version = json.loads(self.format.read_bytes())["version"]
         except (FileNotFoundError, NotADirectoryError):
@@ -113,7 +118,7 @@ class RunDir:
             raise RunDirError(f"{self.path} has format {version}, from a newer open-rl; upgrade")
 
     def require_fit_for(self, config: Config) -> None:
-        """Refuses a folder in which running `config` would lose or mix results."""
+        """Raise if running `config` in this folder would overwrite results or mix two runs."""
         if self.path.is_file():
             raise RunDirError(f"run_dir: {self.path} is a file")
         copies = config.checkpoint.copy_to
@@ -157,7 +162,10 @@ class RunDir:
             )
 
     def require_same_prompts(self, digest: str) -> None:
-        """A checkpoint holds a place in one shuffle of the prompts, which fits no other list."""
+        """Raise if the run would resume with other training prompts than it began with.
+
+        A checkpoint holds a position in one shuffle of the prompts, which fits no other list.
+        """
         if not self.saved_checkpoints():
             return
         try:
@@ -172,7 +180,7 @@ class RunDir:
 
     @contextmanager
     def claim(self, config: Config, prompts_digest: str) -> Iterator[None]:
-        """Holds the folder for one run, and records its format and config."""
+        """Lock the folder for one run, and record its format, its config and its prompts."""
         self.require_fit_for(config)
         self.require_same_prompts(prompts_digest)
         with exclusive(self.path / ".lock", f"another run is using {self.path}"):
@@ -188,7 +196,7 @@ class RunDir:
             yield
 
     def _set_earlier_results_aside(self) -> None:
-        """A run with no checkpoint starts again, and must not overwrite what its steps produced."""
+        """Move an attempt that left no checkpoint to `earlier/<N>`, before the run starts again."""
         if not (max(read_metrics(self.metrics)[0], default=0) or saved_steps(self.rollouts)):
             return
         aside = next(path for n in count(1) if not (path := self.earlier / str(n)).exists())
@@ -202,14 +210,21 @@ class RunDir:
 
 
 def _solved_note(step: int, config: Config) -> str:
-    """Under other settings, such as a higher `curriculum.retire_after`, the run may go on."""
+    """Return the text of solved.json.
+
+    The text includes a digest of the config, because under other settings, such as a higher
+    `curriculum.retire_after`, the task may not count as solved.
+    """
     digest = hashlib.sha256(config.model_dump_json(exclude={"run_dir"}).encode()).hexdigest()
     return json.dumps({"step": step, "config": digest}) + "\n"
 
 
 @contextmanager
 def exclusive(path: Path, refusal: str) -> Iterator[None]:
-    """Locks a file in the run folder. The kernel frees it however the process ends."""
+    """Lock a file in the run folder, or raise `refusal` if another process holds the lock.
+
+    The kernel releases the lock however the process ends.
+    """
     lock = FileLock(path, blocking=False)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -225,6 +240,7 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    """Describe each value that differs between two dumped configs, under its dotted key."""
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():

@@ -1,4 +1,8 @@
-"""Saved rollouts: a JSONL file for each step and each evaluation, with a line for each sample."""
+"""Saves rollouts and reads them back.
+
+Each training step and each evaluation has a JSONL file, with one line for each episode. A step may
+also have an array of logprob gaps between the trainer and the sampler.
+"""
 
 import io
 import json
@@ -17,9 +21,8 @@ from open_rl.system.excerpt import excerpt
 from open_rl.types import Episode, Group, Score, Task, TokenSequence, Turn
 
 _GAPS = ".gaps.npy"
-_ANSWER_CHARACTERS = (
-    1000  # It is for people to read, and a row of code can hold megabytes of tests.
-)
+# A saved answer is only for people to read, and a code task's answer can hold megabytes of tests.
+_ANSWER_CHARACTERS = 1000
 _NAME = re.compile(rf"step_(\d+)(\.jsonl|{re.escape(_GAPS)})")
 
 
@@ -28,22 +31,23 @@ def step_file(folder: Path, step: int) -> Path:
 
 
 def save_groups(folder: Path, step: int, groups: Mapping[int, Group]) -> None:
+    """Write one step's file atomically. `groups` is keyed by group number."""
     records = (r for number, group in groups.items() for r in _records(step, number, group))
     lines = (json.dumps(record, separators=(",", ":"), default=str) + "\n" for record in records)
     write_atomically(step_file(folder, step), "".join(lines))
 
 
 def discard_from(folder: Path, first_step: int) -> None:
-    """Removes the files of steps that a resumed run will do again."""
+    """Delete the files of `first_step` and later steps, which a resumed run will repeat."""
     for name, file in _step_files(folder):
         if int(name[1]) >= first_step:
             file.unlink()
 
 
 def free_disk_space(folder: Path, needed: int) -> int:
-    """Remove the oldest steps until they add up to `needed` bytes, and return how many files went.
+    """Delete the oldest files until they add up to `needed` bytes, and return how many went.
 
-    Nothing is removed if even all of them would not make enough room on the disk.
+    Nothing is deleted if the disk would have too little room even without any of the files.
     """
     files = [(int(name[1]), file.stat().st_size, file) for name, file in _step_files(folder)]
     if not files or shutil.disk_usage(folder).free + sum(size for _, size, _ in files) < needed:
@@ -61,17 +65,18 @@ def _step_files(folder: Path) -> list[tuple[re.Match[str], Path]]:
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
-    """The files of training or of one eval set, by step, oldest first."""
+    """Return the files of training, or of one eval set, by step and oldest first."""
     names = (_NAME.fullmatch(file.name) for file in folder.glob("step_*.jsonl"))
     return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
 
 
 def saved_evaluations(folder: Path) -> dict[str, dict[int, Path]]:
+    """Return the files of each eval set, by the set's name and then by step."""
     return {path.name: saved_steps(path) for path in sorted(folder.glob("eval/*/"))}
 
 
 def load_groups(file: Path) -> dict[int, Group]:
-    """The inverse of `save_groups`. Of a task's columns, only the answer comes back."""
+    """Read a file that `save_groups` wrote. Of a task's columns, only the answer is restored."""
     groups: dict[int, Group] = {}
     try:
         with file.open("rb") as lines:
@@ -89,20 +94,30 @@ def load_groups(file: Path) -> dict[int, Group]:
 
 
 def has_field(file: Path, name: str) -> bool:
-    """Files of earlier versions lack some, which `load_groups` fills with a default."""
+    """Return whether the file's records have this field.
+
+    Files from earlier versions lack some fields, which `load_groups` fills with defaults.
+    """
     with file.open("rb") as lines:
         return name in json.loads(next(filter(bytes.strip, lines)))
 
 
 def save_gaps(folder: Path, step: int, gaps: np.ndarray) -> None:
-    """The trainer's logprob less the sampler's, for each trained token in the order of the file."""
+    """Save a step's logprob gaps beside its rollouts.
+
+    :param gaps: The trainer's logprob minus the sampler's, of shape [trained tokens], in the order
+        of the episodes in the step's file.
+    """
     data = io.BytesIO()
     np.save(data, gaps.astype(np.float32))
     write_atomically(step_file(folder, step).with_suffix(_GAPS), data.getvalue())
 
 
 def load_gaps(file: Path, groups: Mapping[int, Group]) -> dict[tuple[int, int], np.ndarray]:
-    """By group and sample, over each episode's forks too. Empty if the step has none saved."""
+    """Return each trained episode's gaps by (group, sample), or nothing if none were saved.
+
+    An episode's array has shape [trained tokens], and covers all of its sequences.
+    """
     counts = {
         (number, sample): episode.trained_tokens
         for number, group in groups.items()
@@ -142,7 +157,7 @@ def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
             "policy_versions": episode.policy_versions,
             **_tokens(episode.sequences[0]),
         }
-        if not (sample and np.array_equal(episode.prompt_ids, first)):  # An env may vary it.
+        if not (sample and np.array_equal(episode.prompt_ids, first)):  # Envs may vary it.
             record["prompt"] = episode.text.prompt or group.task.prompt
             record["prompt_ids"] = episode.prompt_ids.tolist()
         if not sample and (answers := reference_answers(group.task.columns)):
@@ -185,9 +200,9 @@ def _add_record(groups: dict[int, Group], record: dict[str, Any]) -> None:
     )
     episode.text.completion, episode.text.messages = record["completion"], messages
     episode.status, episode.advantage = record.get("status"), record.get("advantage")
-    # A single turn is saved without its `limit`, which can only be that on tokens.
+    # A single-turn episode is saved without `limit`, since it can only hit the token limit.
     episode.limit = record.get("limit") or ("tokens" if record["truncated"] else None)
-    # A record does not say where each turn ends, so the tokens come back in `sequences` alone.
+    # A record does not say where each turn ends, so only `sequences` gets the tokens back.
     turns = record.get("turns", sum(m["role"] == "assistant" for m in messages) or 1)
     episode.turns = [Turn.of((), (), tuple(record["policy_versions"]))] * turns
     episode.sequences += [_episode(fork).sequences[0] for fork in record.get("forks", [])]

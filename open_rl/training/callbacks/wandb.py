@@ -1,6 +1,7 @@
-"""Logs to wandb, online or offline. Training never waits for it, nor fails with it.
+"""Logs to wandb, online or offline, from a child process.
 
-OLMo-core's own callback demands an API key even offline, and fails to finish on wandb 0.32.
+OLMo-core's own callback is not used, because it demands an API key even offline, and fails to
+finish on wandb 0.32.
 """
 
 import logging
@@ -23,21 +24,32 @@ from open_rl.system.terminal import say
 from open_rl.system.worker import Worker
 
 logger = logging.getLogger(__name__)
-_SERVER_SECONDS = 15.0  # To answer at the start. After that the run is kept offline.
-_START_SECONDS = 60.0  # For all of the start, in case wandb-core itself hangs.
-_FINISH_SECONDS = 10.0  # A cluster allows about 30 after SIGTERM, for the checkpoint too.
+_SERVER_SECONDS = 15.0  # If the server takes longer to answer at the start, the run goes offline.
+_START_SECONDS = 60.0  # This limits the entire start, in case wandb-core itself hangs.
+_FINISH_SECONDS = 10.0  # A cluster allows about 30 s after SIGTERM, checkpoint included.
 
 
 @dataclass
 class WandbCallback(Callback):
+    """Logs metrics, and tables of any saved rollouts, to wandb from rank 0.
+
+    No step waits for wandb. If wandb fails or hangs, training goes on without it after a warning.
+    Only a refusal at the start, such as a rejected API key, is an error.
+
+    :param config: The run's config, which wandb records. Its `wandb` section has the settings.
+    :param folder: The run folder. Tables are read from its `rollouts/`, wandb writes to its
+        `wandb/`, and its name is the default name of the wandb run.
+    :param run_id: The id of the wandb run. A checkpoint restores it, so a resume continues the run.
+    """
+
     priority: ClassVar[int] = 3  # A missing login should show before the sampler has started.
 
     config: Config
     folder: Path
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))
     _worker: Worker | None = None
-    _logged: Future[None] | None = None
-    _files: Path | None = None  # Known once the run has started.
+    _logged: Future[None] | None = None  # The latest call to `log`.
+    _files: Path | None = None  # wandb's folder for this launch, once wandb has started.
     _exit_code: int = 0
     _scratch: ExitStack = field(default_factory=ExitStack)
 
@@ -57,8 +69,10 @@ class WandbCallback(Callback):
         options |= {"dir": self.folder, "config": self.config.model_dump(mode="json")}
         run_dir = RunDir(self.folder)
         run_dir.logs.mkdir(parents=True, exist_ok=True)
-        env = {"TMPDIR": str(self._scratch.enter_context(private_folder()))}  # wandb litters it.
-        # Or copies of each table pile up in the home folder. `wandb sync` needs the staged ones.
+        # wandb leaves temporary files behind, so it gets a folder that is deleted afterwards.
+        env = {"TMPDIR": str(self._scratch.enter_context(private_folder()))}
+        # By default, wandb's copies of each table pile up in the home folder. They go in the run
+        # folder instead of the temporary one, because `wandb sync` needs them later.
         copies = str(run_dir.path.absolute() / "wandb" / "copies")
         env |= {"WANDB_DATA_DIR": copies, "WANDB_CACHE_DIR": copies}
         target = "open_rl.report.wandb.client:WandbRun"
@@ -80,17 +94,18 @@ class WandbCallback(Callback):
             self._logged = self._worker.submit("log", step, dict(metrics))
 
     def on_error(self, exc: BaseException) -> None:
-        self._exit_code = 1  # The checkpoint's turn comes after this one, and before `close`.
+        # Finishing is left to `close`, so that it cannot delay the checkpoint after an error.
+        self._exit_code = 1
 
     def close(self) -> None:
         if self._worker and self._files:
-            # Tables get half of the time, so that a slow one cannot cost the run its ending.
+            # Tables get half of the time, so that a slow upload leaves time to finish the run.
             finishing = self._worker.submit("finish", self._exit_code, _FINISH_SECONDS / 2)
             self._wait(finishing, _FINISH_SECONDS)
         self._stop()
 
     def _wait(self, call: Future[Any], seconds: float = 0) -> Any:
-        """Gives up on wandb, for this launch, if the call fails or takes longer."""
+        """Return the call's result. If it fails or times out, stop using wandb in this launch."""
         try:
             return call.result(seconds)
         except (ActorError, RuntimeError, TimeoutError):
