@@ -73,7 +73,9 @@ class AtomicCheckpointer(Checkpointer):
             try:
                 with _writing(dir):
                     written.result()
-                pending.set_result(self._commit(dir) if is_rank_zero() else None)
+                if is_rank_zero():
+                    self._commit(dir)
+                pending.set_result(None)
             except BaseException as error:
                 pending.set_exception(error)
 

@@ -74,7 +74,6 @@ class CheckpointCallback(CheckpointerCallback):
         # The best scores so far by step, best first, and those steps as of the latest save.
         self._best: dict[int, float] = {}
         self._best_when_saved: set[int] = set()
-        self._atomic: AtomicCheckpointer | None = None  # It is None until `pre_train` has run.
         # The step, token count and loader state to rewind to. None once an update has begun.
         self._rewind_to: tuple[int, int, dict[str, Any]] | None = None
 
@@ -83,6 +82,10 @@ class CheckpointCallback(CheckpointerCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._best = state_dict.get("best", {}).get(self._best_metric, {})
+
+    def post_attach(self) -> None:
+        self._atomic = AtomicCheckpointer(self.checkpointer, self._prune)
+        self.trainer.checkpointer = self._atomic
 
     def post_checkpoint_loaded(self, path: PathOrStr) -> None:
         self._saved_step = self.step
@@ -98,9 +101,6 @@ class CheckpointCallback(CheckpointerCallback):
             # The collectives of a background save must not mix with those of training.
             self.checkpointer.process_group = dist.new_group(backend="gloo")
         on_rank_zero(lambda: remove_partial_checkpoints(self.save_folder))
-        self.trainer.checkpointer = self._atomic = AtomicCheckpointer(
-            self.checkpointer, self._prune
-        )
         if self.step:  # If a failure cut this step's evaluation short, it has only now been made.
             self._update_best()
 
@@ -115,7 +115,6 @@ class CheckpointCallback(CheckpointerCallback):
         """Do nothing. The base class saves here, which is before the step's evaluation."""
 
     def post_step(self) -> None:
-        assert self._atomic
         intervals = (self.save_interval, self._export_every)
         due = self._update_best() or any(n and self.step % n == 0 for n in intervals)
         with self._retrying_on_a_full_disk():
@@ -167,8 +166,6 @@ class CheckpointCallback(CheckpointerCallback):
 
     def _save(self, *, block: bool) -> None:
         """Wait for the previous save, then save this step unless it has been saved already."""
-        if self._atomic is None:
-            return
         start = time.perf_counter()
         with self._retrying_on_a_full_disk():
             self._atomic.check(block=True)
@@ -226,7 +223,6 @@ class CheckpointCallback(CheckpointerCallback):
         The best steps are those of that checkpoint, so a former best stays until its successor is
         on the disk.
         """
-        assert self._atomic
         saved = sorted(self._atomic.find_checkpoints(self.save_folder))
         for step, path in saved[: -self.max_checkpoints] if self.max_checkpoints else ():
             awaits_export = self._exporter and self._exporter.needs(step)
