@@ -5,12 +5,13 @@ and importing it loads torch, which would slow the start of every process that c
 """
 
 import logging
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from open_rl.errors import OpenRLError, StorageError, writing
@@ -19,23 +20,26 @@ from open_rl.system.atomic import atomic_folder, remove_partial_folders
 # An empty file, named with this prefix and a run's id, marks a destination as that run's.
 _MARKER = ".open_rl-run-"
 # transformers loads no folder without this file, so writing it last completes a copy.
-_CONFIG = Path("config.json")
+_CONFIG = "config.json"
 
 
 def claim(destination: str, run_id: str, newest_step: int) -> set[int]:
     """Mark the destination as this run's, and return the steps whose copies are complete."""
-    with _open(destination, run_id) as store:
-        steps = steps_among(store.names())
+    with _claiming(destination, run_id) as root:
+        steps = steps_among(_names(root))
         if (last := max(steps, default=0)) > newest_step:
             raise StorageError(f"{destination} holds step{last}, which this run has not reached")
-        return {step for step in steps if store.is_complete(f"step{step}")}
+        return {step for step in steps if _CONFIG in _names(f"{root}/step{step}")}
 
 
 def copy(destination: str, run_id: str, source: Path, step: int) -> None:
     """Copy the folder `source` to `step<N>` in the destination, unless a complete copy is there."""
-    with _open(destination, run_id) as store:
-        if not store.is_complete(f"step{step}"):
-            store.put(source, f"step{step}")
+    files = {str(file.relative_to(source)) for file in source.rglob("*") if file.is_file()}
+    with _claiming(destination, run_id) as root:
+        if _CONFIG not in _names(f"{root}/step{step}"):
+            with _staging(f"{root}/step{step}") as new, ThreadPoolExecutor(8) as threads:
+                list(threads.map(lambda f: _send(source / f, f"{new}/{f}"), files - {_CONFIG}))
+                _send(source / _CONFIG, f"{new}/{_CONFIG}")
 
 
 def steps_among(names: Iterable[str]) -> set[int]:
@@ -68,75 +72,52 @@ def _kind_of(error: BaseException) -> str:
     return f"{kind}, from {_kind_of(cause)}" if cause else kind
 
 
-class _Folder:
-    def __init__(self, destination: str) -> None:
-        self._path = Path(destination).expanduser()
-
-    def names(self) -> set[str]:
-        return {path.name for path in self._path.glob("*")}
-
-    def prepare(self, marker: str) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        (self._path / marker).write_bytes(b"")
-        remove_partial_folders(self._path, "step*")
-
-    def is_complete(self, name: str) -> bool:
-        return (self._path / name / _CONFIG).exists()
-
-    def put(self, source: Path, name: str) -> None:
-        def send(file: Path) -> None:
-            (new / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / file, new / file)
-
-        with atomic_folder(self._path / name) as new:
-            _send_files(source, send)
-
-
-class _Bucket:
-    def __init__(self, destination: str) -> None:
-        from olmo_core import io
-
-        self._url, self._io = destination.rstrip("/"), io
-
-    def names(self) -> set[str]:
-        return {url.rpartition("/")[2] for url in self._io.list_directory(self._url)}
-
-    def prepare(self, marker: str) -> None:
-        with tempfile.NamedTemporaryFile() as empty:
-            self._io.upload(empty.name, f"{self._url}/{marker}", save_overwrite=True)
-
-    def is_complete(self, name: str) -> bool:
-        return self._io.file_exists(f"{self._url}/{name}/{_CONFIG}")
-
-    def put(self, source: Path, name: str) -> None:
-        target = f"{self._url}/{name}"
-        self._io.clear_directory(target, force=True)  # A failed attempt may have left other shards.
-        _send_files(source, lambda file: self._io.upload(source / file, f"{target}/{file}", True))
-
-
-def _send_files(source: Path, send: Callable[[Path], object]) -> None:
-    files = {file.relative_to(source) for file in source.rglob("*") if file.is_file()}
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(send, files - {_CONFIG}))
-    send(_CONFIG)
-
-
 @contextmanager
-def _open(destination: str, run_id: str) -> Iterator[_Folder | _Bucket]:
-    """Mark the destination as this run's, unless another run has it.
+def _claiming(destination: str, run_id: str) -> Iterator[str]:
+    """Mark the destination as this run's, unless another run has it, and yield its location.
 
-    Every copy checks again, since the destination may have been emptied or taken since the claim.
+    Every copy checks again, since the destination may have been emptied or taken in the meantime.
     """
+    root = os.path.expanduser(destination).rstrip("/")
     logging.disable()  # A client's log can quote a secret. This process does nothing but copy.
     try:
-        with writing_to(destination):
-            store = _Bucket(destination) if "://" in destination else _Folder(destination)
-            names, ours = store.names(), _MARKER + run_id
+        with writing_to(destination), tempfile.NamedTemporaryFile() as empty:
+            names, ours = _names(root), _MARKER + run_id
             if steps_among(names) and ours not in names:
                 raise StorageError(f"{destination} holds another run's exports")
             if other := next((name for name in names - {ours} if name.startswith(_MARKER)), None):
                 raise StorageError(f"another run has claimed {destination} with the file {other}")
-            store.prepare(ours)
-            yield store
+            _send(Path(empty.name), f"{root}/{ours}")
+            if "://" not in root:
+                remove_partial_folders(Path(root), "step*")
+            yield root
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _names(location: str) -> set[str]:
+    if "://" not in location:
+        return {path.name for path in Path(location).glob("*")}
+    from olmo_core.io import list_directory
+
+    return {url.rpartition("/")[2] for url in list_directory(location)}
+
+
+def _send(file: Path, target: str) -> None:
+    if "://" in target:
+        from olmo_core.io import upload
+
+        upload(file, target, save_overwrite=True)
+    else:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def _staging(target: str) -> AbstractContextManager[Path | str]:
+    """Return a context that gives an empty location, whose files end up in `target`."""
+    if "://" not in target:
+        return atomic_folder(Path(target))
+    from olmo_core.io import clear_directory
+
+    clear_directory(target, force=True)  # A failed attempt may have left other shards.
+    return nullcontext(target)

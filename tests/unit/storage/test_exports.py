@@ -1,7 +1,6 @@
 """Exports in the background, and their copies in a folder and in a mock of S3."""
 
 import fcntl
-import os
 import shutil
 import signal
 import time
@@ -181,8 +180,8 @@ def test_a_failed_copy_warns_once_keeps_no_checkpoint_and_is_tried_again(run, tm
 def test_a_destination_that_hangs_at_the_start_is_refused(run, tmp_path, monkeypatch):
     monkeypatch.setattr(exports, "_CLAIM_SECONDS", 0.2)
     write(run.path, {"run_id": b"ours"})
-    os.mkfifo(tmp_path / ".open_rl-run-ours")
-    with pytest.raises(ConfigError, match=r"checkpoint\.copy_to: .* gave no answer"):
+    (marker := tmp_path / ".open_rl-run-ours").touch()
+    with hanging(marker), pytest.raises(ConfigError, match=r"copy_to: .* gave no answer"):
         exporter(run, tmp_path).__enter__()
 
 
