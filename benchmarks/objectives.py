@@ -11,7 +11,8 @@ from benchmarks.result import print_result
 from benchmarks.trainer import plan_for, time_step
 from benchmarks.workloads import WORKLOADS
 from open_rl import GRPOTrainModule
-from open_rl.run.sizing.memory import GIB, state_bytes
+from open_rl.cluster.memory import GIB
+from open_rl.run.sizing.memory import state_bytes
 from open_rl.run.sizing.trainer import size_trainer
 
 VARIANTS = [
@@ -33,7 +34,7 @@ def measure(model: str, overrides: list[str], workload: str, steps: int) -> dict
     with tempfile.TemporaryDirectory() as scratch:
         plan = plan_for(load, model, Path(scratch), overrides)
     module = GRPOTrainModule(plan.config, plan.model, size_trainer(plan))
-    module.on_attach()
+    module.warm_up()
     timed = [time_step(module, load, rng)[-2:].sum() for _ in range(steps)]
     state = state_bytes(plan, module.sizing.precision) / GIB
     return {"seconds": float(min(timed)), "estimated_state_gib": state}

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from benchmarks.watch import Steps, watch
+from open_rl.cluster.memory import GIB
 from open_rl.config import Config
 from open_rl.config.file import dump_config
 from open_rl.run.plan import Plan, task_length
-from open_rl.run.sizing.memory import GIB, cached_token_bytes, parameter_count
+from open_rl.run.sizing.memory import cached_token_bytes, parameter_count
 
 _VLLM_OVERHEAD = 6 * GIB
 _DEFAULT_SHARE, _MOST_AWAKE_SHARE, _MOST_SHARE = 0.3, 0.4, 0.85

@@ -20,6 +20,7 @@ import open_rl
 from benchmarks.result import print_result
 from open_rl.doctor.tiny_task import write_tiny_task
 from open_rl.model.weights import hf_buckets
+from open_rl.rollout.publisher import Weights
 from open_rl.samplers.transfer.base import WeightBucket
 from open_rl.storage.metrics_log import read_metrics
 from open_rl.training.callbacks.weight_sync import WeightSyncCallback
@@ -34,12 +35,12 @@ class LaggingSync(WeightSyncCallback):
 
     def _publish(self) -> None:
         module: Any = self.trainer.train_module
-        buckets = hf_buckets(module.policy, module.compute_dtype, module.sizing.bucket_bytes)
+        buckets = hf_buckets(module.model, module.compute_dtype, module.sizing.bucket_bytes)
         self._versions.append([{name: w.clone() for name, w in b.items()} for b in buckets])
         if len(self._versions) > self.lag + 1:
             self._versions.popleft()
         weights = self._versions[-1 if self.step == self.trainer.max_steps else 0]
-        self.rollouts.publish(lambda: iter(weights), self.step)
+        self.rollouts.publisher.publish(Weights(lambda: iter(weights), self.step))
 
 
 def _run(file: str, overrides: list[str], lag: int, folder: Path) -> dict[str, float]:

@@ -16,10 +16,11 @@ from benchmarks.result import print_result
 from benchmarks.stand_in import SHAPES, build_stand_in
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload
 from open_rl import GRPOTrainModule, ModelSource, PackedBatch, load_config, rank_batches
+from open_rl.cluster.memory import GIB
 from open_rl.model.onednn import product
-from open_rl.run.plan import Plan
 from open_rl.run.sizing.fit import size_for
-from open_rl.run.sizing.memory import GIB, Gpu, moment_bytes, parameter_count
+from open_rl.run.sizing.memory import Gpu, moment_bytes, parameter_count
+from open_rl.run.spec import RunSpec, make_spec
 from open_rl.types import Task
 
 _H100_FLOPS = 989e12  # Dense bfloat16.
@@ -43,18 +44,18 @@ def _cpu_flops() -> float:
     return 2 * len(square) ** 3 / (time.perf_counter() - start)
 
 
-def plan_for(load: Workload, model: str, scratch: Path, overrides: list[str]) -> Plan:
+def plan_for(load: Workload, model: str, scratch: Path, overrides: list[str]) -> RunSpec:
     keys = ("prompts_per_step", "samples_per_prompt", "max_tokens")
     file = scratch / "run.yaml"
     file.write_text("{model: stand-in, data: {train: none.jsonl}}")
     config = load_config(file, [*(f"rollout.{k}={getattr(load, k)}" for k in keys), *overrides])
     task = Task("", "", {}, np.zeros(load.prompt_tokens))
     teacher = config.teacher and ModelSource.open(config.teacher.model)
-    return Plan(config, ModelSource.open(model), [task], [1], {}, [], [], teacher)
+    return make_spec(config, ModelSource.open(model), [task], {}, teacher)
 
 
 def time_step(module: GRPOTrainModule, load: Workload, rng: np.random.Generator) -> np.ndarray:
-    source, sizing = module.policy.source, module.sizing
+    source, sizing = module.model.source, module.sizing
     episodes = load.episodes(rng, source.config.vocab_size)
     advantages = rng.normal(size=len(episodes)).tolist()
     layout = {"pad": sizing.compile, "minibatches": module.config.objective.minibatches}
@@ -89,7 +90,7 @@ def main() -> None:
         sizing = size_for(plan, 1, device, 2 * gpu).trainer  # As if the actor had another GPU.
         module = GRPOTrainModule(plan.config, plan.model, sizing)
     start = time.perf_counter()
-    module.on_attach()
+    module.warm_up()
     warm_up, graphs = time.perf_counter() - start, counters["stats"]["unique_graphs"]
     _, *steps = (time_step(module, load, rng) for _ in range(args.steps + 1))
     tokens, flops, real, padded, passes, update = np.sum(steps, axis=0).tolist()

@@ -3,17 +3,18 @@
 from importlib import import_module
 from typing import Any
 
-# Resolved on first use, so that the command line and reward workers start without torch.
-_HOMES = {
+# Each name is imported on first use, so that the command and reward workers start without torch.
+_MODULES = {
     "CheckpointCallback": "training.callbacks.checkpoint",
     "Config": "config",
-    "DemonstrationLoader": "training.supervised",
+    "DemonstrationLoader": "run.supervised",
     "Env": "envs.env",
     "EnvError": "errors",
     "Episode": "types",
     "EvalCallback": "training.callbacks.evaluation",
     "Feedback": "envs.env",
     "GRPOTrainModule": "training.module",
+    "GRPOTrainModuleConfig": "training.config",
     "LimitReached": "envs.env",
     "MetricsFileCallback": "training.callbacks.metrics_file",
     "ModelSource": "model.source",
@@ -22,20 +23,23 @@ _HOMES = {
     "ParityCallback": "training.callbacks.parity",
     "ProgressCallback": "training.callbacks.progress",
     "RolloutDataLoader": "training.loader",
-    "Rollouts": "rollout.client",
+    "Rollouts": "run.rollouts",
+    "Stopped": "errors",
     "Tool": "envs.env",
     "WandbCallback": "training.callbacks.wandb",
     "WeightSyncCallback": "training.callbacks.weight_sync",
+    "build_callbacks": "run.assembly",
     "load_config": "config.file",
     "make_plan": "run.plan",
     "pack_sequences": "packing.packs",
     "rank_batches": "packing.batches",
     "size_run": "run.sizing.fit",
+    "train": "run.train",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -13,14 +13,14 @@ _COMMANDS = {
         "open_rl.cli.doctor:run",
         "test this machine's GPU path, and time it; download nothing",
     ),
-    "train": ("open_rl.cli.on_config:_train", "train, or resume what run_dir holds"),
-    "check": ("open_rl.cli.on_config:_check", "validate config, data and rewards; load no weights"),
+    "train": ("open_rl.cli.train:run", "train, or resume what run_dir holds"),
+    "check": ("open_rl.cli.check:run", "validate config, data and rewards; load no weights"),
     "eval": (
-        "open_rl.cli.on_config:_evaluate",
+        "open_rl.cli.evaluate:run",
         "evaluate `model` alone, and print the metrics as JSON",
     ),
     "launch": (
-        "open_rl.cli.on_config:_launch",
+        "open_rl.cli.launch:run",
         "train as a job on a cluster, which resumes after preemption",
     ),
     "mask": ("open_rl.cli.mask:run", "show which tokens of each conversation are trained"),

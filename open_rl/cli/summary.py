@@ -12,7 +12,7 @@ from open_rl.run.sizing.memory import parameter_count, trained_count
 def describe_plan(plan: Plan) -> Iterator[str]:
     """Yield lines on the model, the data, the resources, the first prompt and the rewards."""
     config, spell = plan.config, plan.model.chat.codec.spell
-    what = "conversations" if config.supervised else "prompts"
+    what = f"{config.task_noun}s"
     yield f"model: {plan.model.name} ({plan.model.config.model_type})"
     for name, tasks in [("train", plan.train), *((f"eval/{n}", t) for n, t in plan.eval.items())]:
         lengths = list(map(task_length, tasks))

@@ -38,7 +38,7 @@ def process_group(resources: ResourcesConfig) -> Iterator[None]:
     """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
     if "OMP_NUM_THREADS" not in os.environ:

@@ -1,16 +1,30 @@
 """Keeps the trainer within its share of a GPU, and says what to change if memory runs out."""
 
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 from open_rl.cluster.ranks import is_rank_zero
 from open_rl.errors import GpuMemoryError, says_out_of_gpu_memory
-from open_rl.run.sizing.memory import GIB
 
 log = logging.getLogger(__name__)
+
+GIB = 2**30
+
+
+def free_host_bytes() -> int:
+    """Return the free memory of the host, within the limit of a Slurm job or a container."""
+    limits = [psutil.virtual_memory().available]
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or limits[0])
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def limit_gpu_memory(limit: int | None) -> None:

@@ -15,6 +15,7 @@ from open_rl.config.root import YAML_VALUES, Config
 from open_rl.config.section import MAX_NESTING, Section
 from open_rl.errors import ConfigError, listing, nearest
 
+ConfigLike = str | Path | dict[str, Any] | Config
 MAX_CONFIG_BYTES = 256 * 1024
 # A section that is written as one value, as in `reward: math`, sets this key.
 _SHORT_FORMS = {"reward": "name", "objective": "name", "env": "name", "teacher": "model"}
@@ -56,9 +57,7 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def as_config(
-    config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] = ()
-) -> Config:
+def as_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     """Return the `Config` that a YAML file, a dict or another `Config` describes.
 
     :param config: The path of a YAML file, a dict with the same keys, or a `Config`.

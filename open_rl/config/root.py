@@ -211,6 +211,11 @@ class Config(Section):
         return None if self.supervised else self.actor
 
     @property
+    def task_noun(self) -> str:
+        """What messages to the user call one row of the data."""
+        return "conversation" if self.supervised else "prompt"
+
+    @property
     def drops_equal_rewards(self) -> bool:
         """Whether a group whose rewards are all equal is left out of training.
 

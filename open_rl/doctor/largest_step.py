@@ -13,18 +13,20 @@ import torch.distributed as dist
 from olmo_core.distributed.utils import get_local_tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from open_rl.cluster.memory import explaining_out_of_memory
+from open_rl.cluster.memory import GIB, explaining_out_of_memory
 from open_rl.config import Config
 from open_rl.doctor.verdict import Skipped
 from open_rl.errors import DataError, ModelError
 from open_rl.model.policy import Policy
 from open_rl.model.weights import hf_buckets
 from open_rl.packing.batches import rank_batches
-from open_rl.run.plan import Plan, make_plan
+from open_rl.run.plan import make_plan
 from open_rl.run.sizing.fit import Sizing, size_for, size_run
-from open_rl.run.sizing.memory import GIB, Gpu, trainer_bytes
+from open_rl.run.sizing.memory import Gpu, trainer_bytes
+from open_rl.run.spec import RunSpec
 from open_rl.samplers.transfer.ipc import in_shared_buffer
-from open_rl.training.module import GRPOTrainModule, device_mesh
+from open_rl.training.models import ModelBuilder
+from open_rl.training.module import GRPOTrainModule
 from open_rl.types import Episode
 
 
@@ -35,28 +37,32 @@ class StepTimes(NamedTuple):
     update_seconds: float
 
 
-class _RandomTrainModule(GRPOTrainModule):
-    """A train module that draws random weights instead of loading the model's."""
+class _RandomModelBuilder(ModelBuilder):
+    """Draws random weights instead of loading the model's."""
 
     def _join_mesh(self) -> DeviceMesh:
-        return device_mesh(self.sizing)  # The fake process group takes no timeout.
+        return self._new_mesh()  # The fake process group takes no timeout.
 
     def _load_weights(self, policy: Policy) -> None:
-        for parameter in policy.to_empty(device=self.device).parameters():
+        for parameter in policy.to_empty(device=self.sizing.device).parameters():
             get_local_tensor(parameter.data).normal_(0, 0.02)
+
+
+class _RandomTrainModule(GRPOTrainModule):
+    _builder_class = _RandomModelBuilder
 
 
 class SimulatedRank:
     """Rank 0 of a run, without the other ranks. Collectives allocate memory but send nothing."""
 
-    def __init__(self, plan: Plan, sizing: Sizing) -> None:
+    def __init__(self, plan: RunSpec, sizing: Sizing) -> None:
         if (ranks := len(sizing.placement.rank_nodes)) > 1:
             if sizing.trainer.device == "cuda":
                 torch.cuda.set_device(0)
             dist.init_process_group("fake", rank=0, world_size=ranks)
         self._shares_gpu = sizing.transfer == "ipc"
         self.module = _RandomTrainModule(plan.config, plan.model, sizing.trainer)
-        self.module.on_attach()
+        self.module.warm_up()
         self._gather_weights()
 
     def step(self, episodes: Sequence[Episode]) -> StepTimes:
@@ -83,11 +89,11 @@ class SimulatedRank:
     @explaining_out_of_memory()
     def _gather_weights(self) -> None:
         module = self.module
-        buckets = hf_buckets(module.policy, module.compute_dtype, module.sizing.bucket_bytes)
+        buckets = hf_buckets(module.model, module.compute_dtype, module.sizing.bucket_bytes)
         deque(in_shared_buffer(buckets) if self._shares_gpu else buckets, maxlen=0)
 
 
-def largest_episodes(plan: Plan, pack_length: int) -> list[Episode]:
+def largest_episodes(plan: RunSpec, pack_length: int) -> list[Episode]:
     """Return random episodes that fill two packs for each minibatch.
 
     Memory peaks in the second pack, because the gradients of the first are then already allocated.
@@ -115,7 +121,7 @@ def check_largest_step(config: Config) -> str:
         # This GPU stands for each GPU of the run, so a config for many can be tried on one.
         sizing = size_for(plan, None, Gpu.first(), wanted or torch.cuda.device_count())
     else:
-        sizing = size_run(plan, None)
+        sizing = size_run(plan, starts_ranks=True)
     times = SimulatedRank(plan, sizing).step(largest_episodes(plan, sizing.trainer.pack_length))
     if on_gpu:
         peak, planned = torch.cuda.max_memory_reserved(), trainer_bytes(plan, sizing.trainer)

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from open_rl.cluster.memory import GIB
 from open_rl.cluster.nodes import LOOPBACK_ONLY
 from open_rl.config import Config
 from open_rl.doctor import machine
 from open_rl.doctor.verdict import CheckFailed, Skipped
 from open_rl.errors import OpenRLError
-from open_rl.run.sizing.memory import GIB
 from open_rl.system.terminal import say
 from open_rl.system.worker import Worker
 

@@ -12,8 +12,9 @@ from open_rl.config.file import load_config
 from open_rl.doctor.tiny_task import write_tiny_task
 from open_rl.doctor.verdict import Skipped, require_within
 from open_rl.model.hf_model import load_hf_model
-from open_rl.rollout.client import Rollouts
+from open_rl.rollout.publisher import Weights
 from open_rl.run.plan import make_plan
+from open_rl.run.rollouts import Rollouts
 from open_rl.run.sizing.fit import size_run
 from open_rl.samplers.transfer.base import WeightBucket
 from open_rl.storage.saved_rollouts import load_groups, saved_steps
@@ -44,7 +45,7 @@ def check_weights(folder: Path, gpus: int) -> str:
         for version, name in enumerate(("first weights", "after an update")):
             for weight in model.parameters():
                 weight += 0.05 * torch.randn_like(weight)
-            rollouts.publish(buckets, version)
+            rollouts.publisher.publish(Weights(buckets, version))
             rollouts.evaluate()
             groups = load_groups(saved_steps(folder / "saved/eval/test")[version]).values()
             gaps[name] = np.max(

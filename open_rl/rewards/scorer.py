@@ -22,7 +22,7 @@ class Scorer:
     def __init__(self, rewards: Sequence[Reward], columns: Sequence[str], steps: int) -> None:
         self._pools = [RewardPool(reward) for reward in rewards]
         self._columns = [name for name in columns if name != "prompt"]
-        self._steps = steps
+        self.max_steps = steps
 
     async def __aenter__(self) -> Self:
         try:
@@ -79,7 +79,7 @@ class Scorer:
                 [token for sequence in episode.sequences for token in sequence.reply_ids.tolist()]
                 for episode in episodes
             ],
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._steps),
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self.max_steps),
         }
 
 

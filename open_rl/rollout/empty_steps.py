@@ -1,21 +1,19 @@
 """Decides what a series of steps with nothing to train on means: a solved task, or a fault."""
 
-from open_rl.config import Config
 from open_rl.errors import NoSignalError
 from open_rl.rollout.stream import StepGroups
 from open_rl.types import Group
 
 
 class EmptySteps:
-    def __init__(self, config: Config) -> None:
-        self._limit = config.rollout.max_empty_steps
-        goal = config.curriculum.solved_reward if config.curriculum else None
-        self._goal = config.eval.pass_reward if goal is None else goal
-        # A total of 1 may be for format alone, with no right answer. So unless the user has named
-        # the goal, each part whose meaning is unknown must be above 0.
-        is_named = goal is not None or "pass_reward" in config.eval.model_fields_set
-        own = {r.label for r in config.reward if ":" in r.name and r.weight > 0} | {"env"}
-        self._must_be_positive = set() if is_named else own
+    """Counts the steps in a row that train nothing, and acts once there are `limit` of them.
+
+    The task is solved if their replies reach the reward `goal`. In that case each reward named in
+    `must_be_positive` must also be above 0.
+    """
+
+    def __init__(self, limit: int, goal: float, must_be_positive: set[str]) -> None:
+        self._limit, self._goal, self._must_be_positive = limit, goal, must_be_positive
         # The reward that counts as solved in each dataset: the goal, or the best seen above it.
         self._full_rewards: dict[str, float] = {}
         self._empty = self._solved = 0
@@ -34,7 +32,7 @@ class EmptySteps:
             return None
         if self._solved >= self._limit:
             return f"every reply of the last {self._solved} steps earned the full reward"
-        if solved:  # The next steps will show whether that lasts.
+        if solved:  # The next steps will show whether the task stays solved.
             return None
         errors = (episode.score.error for group in everything for episode in group.episodes)
         error = next(filter(None, errors), None)

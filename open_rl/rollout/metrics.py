@@ -1,4 +1,4 @@
-"""Metrics that describe scored groups."""
+"""Computes the metrics of scored groups. docs/metrics.md describes each one."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,10 @@ from open_rl.types import Episode, Group
 
 
 def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
-    """Rewards and lengths cover dropped groups too: without them, a rising reward looks flat."""
+    """Return a training step's metrics.
+
+    Rewards and lengths cover dropped groups too, since without them a rising reward looks flat.
+    """
     episodes, kept = _episodes(groups), sum(group.trained for group in groups)
     trained = [episode for episode in episodes if episode.status == "trained"]
     metrics: dict[str, float] = {
@@ -43,7 +46,7 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
 
 
 def eval_metrics(groups: Sequence[Group], pass_reward: float, prefix: str = "") -> dict[str, float]:
-    """An abstention is left out of the mean reward, and does not count as a pass."""
+    """Return an eval set's metrics. An abstention is left out of the mean, and is no pass."""
     episodes, samples = _episodes(groups), len(groups[0].episodes)
     rewards = _judged(episodes)
     metrics = {"reward": fmean(rewards)} if rewards else {}
@@ -62,7 +65,7 @@ def eval_metrics(groups: Sequence[Group], pass_reward: float, prefix: str = "") 
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include a pass."""
+    """Return the chance that k of the samples, drawn without replacement, include a pass."""
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 
@@ -80,7 +83,7 @@ def _by_dataset(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def _interaction(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Means per episode; nothing where all are single turns."""
+    """Return the mean turns, tool calls and so on, or nothing if no episode was interactive."""
     if not any(episode.interactive for episode in episodes):
         return {}
 

@@ -9,7 +9,7 @@ _NOT_FOUND = re.compile(rf"^ModuleNotFoundError: No module named '(\w{{1,{MAX_NA
 
 
 def missing_modules(episode: Episode) -> list[str]:
-    """Those that the `code` reward reported, and those that ended a call of the `python` tool."""
+    """Return the modules that the `code` reward or a call of the `python` tool did not find."""
     names = str(episode.score.extra.get(MISSING_IMPORTS) or "").split()
     for message in episode.text.messages:
         if message["role"] == "tool" and message.get("name") == "python":

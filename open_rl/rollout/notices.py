@@ -8,6 +8,8 @@ from open_rl.types import Episode
 
 
 class Notices:
+    """A queue of messages. `tell` adds one, and the trainer takes them with each report."""
+
     def __init__(self) -> None:
         self._waiting: list[str] = []
         self.tell = self._waiting.append
@@ -19,7 +21,7 @@ class Notices:
         return [self._waiting.pop(0) for _ in range(len(self._waiting))]
 
     def look_over(self, episodes: Iterable[Episode]) -> None:
-        """Tell of the first reward that fails, and once of each module that the sandbox lacks."""
+        """Report the first reward that fails, and once each module that the sandbox lacks."""
         missing: set[str] = set()
         for episode in episodes:
             missing.update(missing_modules(episode))

@@ -1,129 +1,127 @@
-"""The first rank's handle on the rollout process. No wait on it is without a deadline."""
+"""Rank 0's handle on the rollout process. Every wait on that process has a deadline."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from open_rl.cluster.nodes import Node
 from open_rl.errors import OpenRLError, StallError, Stopped
-from open_rl.run.plan import Plan
-from open_rl.run.sizing.fit import Sizing
 from open_rl.samplers.base import Health
-from open_rl.samplers.transfer import base as transfer
-from open_rl.samplers.transfer.ipc import by_cuda_ipc
-from open_rl.system.processes import private_folder
+from open_rl.samplers.transfer.base import WeightBucket
 from open_rl.system.worker import Worker
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _CLOSE_SECONDS = 12
-_STALL_SECONDS = 3600.0
 
 
 class RolloutProcess:
+    """Calls the methods of a `RolloutService` in another process, and watches its progress.
+
+    A wait fails once nothing has been sampled or scored for `stall_seconds`. The limit is
+    `start_seconds` while the sampler starts, and `update_seconds` during a weight update.
+    """
+
     def __init__(
-        self,
-        plan: Plan,
-        sizing: Sizing,
-        nodes: list[Node],
-        logs: Path,
-        saved: Path | None,
-        stopping: Callable[[], bool],
+        self, log: Path, stall_seconds: float, start_seconds: float, update_seconds: float
     ) -> None:
-        config, self._stopping, self._log = plan.config, stopping, logs / "rollout.log"
-        allowed = [config.rollout.max_seconds, *(reward.timeout or 0 for reward in config.reward)]
-        self.stall_seconds = config.rollout.stall_timeout or max(_STALL_SECONDS, 2 * max(allowed))
-        self.start_seconds = max(self.stall_seconds, config.actor.timeout)
-        self._update_seconds = 0.8 * config.resources.timeout
-        self.health, self._report_is_current = Health(), False
+        self._log, self._stall_seconds = log, stall_seconds
+        self._start_seconds, self._update_seconds = start_seconds, update_seconds
+        # Once this returns True, any wait raises Stopped.
+        self.stopping: Callable[[], bool] = lambda: False
         self._report: Future[Any] | None = None
         self._progress: list[int] = []
-        self._losses, self._moved_at = 0, time.monotonic()
-        logs.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            private = stack.enter_context(private_folder())
-            self.send_weights = partial(_sender(plan, sizing, private, logs.parent, stack), self)
-            nodes = [replace(nodes[0], private=str(private)), *nodes[1:]]
-            target = "open_rl.rollout.service:RolloutService"
-            self._worker = Worker(
-                "rollout", target, plan, sizing, nodes, logs, saved, log=self._log
-            )
-            stack.callback(self._worker.stop)
-            stack.callback(self._close_actors)
-            self.close = stack.pop_all().close
+        self._losses = 0
+        self.begin_wait()
+
+    def start(self, target: str, *args: Any, transfer: Callable[..., float]) -> None:
+        """Start a process that runs the service `target(*args)`. `transfer` sends it weights."""
+        self._worker, self._transfer = Worker("rollout", target, *args, log=self._log), transfer
         # The actors start now, while the trainer loads and compiles.
-        self.started, self.connected = self._worker.started, self._worker.submit("connect")
+        self._startup = [self._worker.started, self._worker.submit("connect")]
+
+    def close(self) -> None:
+        """Stop the actors first, so that they are gone, and not just ending, on return."""
+        try:
+            with suppress(OpenRLError, RuntimeError, TimeoutError):
+                if self._worker.started.done():
+                    self._worker.submit("close").result(_CLOSE_SECONDS)
+        finally:
+            self._worker.stop()
 
     def submit(self, method: str, *args: Any) -> Future[Any]:
-        return self.watch(self._worker.submit(method, *args))
+        self.begin_wait()
+        return self._worker.submit(method, *args)
 
-    def watch(self, call: Future[Any]) -> Future[Any]:
-        """A wait begins, so what was heard before it no longer counts."""
+    def send_weights(self, buckets: Iterable[WeightBucket], version: int) -> float:
+        """Give the sampler these weights, and return the seconds for which it paused."""
+        return self._transfer(self, buckets, version)
+
+    def evaluate(self) -> Future[Any]:
+        """Start an evaluation. Its future never resolves if a stop signal comes first."""
+        outcome: Future[Any] = Future()
+
+        def accept(done: Future[Any]) -> None:
+            if not self.stopping():  # The signal may have killed workers and spoilt the result.
+                error = done.exception()
+                outcome.set_exception(error) if error else outcome.set_result(done.result())
+
+        self.submit("evaluate").add_done_callback(accept)
+        return outcome
+
+    def begin_wait(self) -> None:
+        """Restart the stall clock, and forget any report of health from before this wait."""
         self._moved_at = time.monotonic()
         self.health, self._report_is_current = Health(), False
-        return call
 
     def result(self, call: Future[Any]) -> Any:
-        """Of a call in the middle of an update, when the other ranks wait in a collective."""
-        while not self.poll(call, min(self.stall_seconds, self._update_seconds)):
+        """Return the result of a call in a weight update, while the other ranks are blocked."""
+        while not self.poll(call, timeout=min(self._stall_seconds, self._update_seconds)):
             pass
         return call.result()
 
-    def poll(self, call: Future[Any], patience: float, other: Future[Any] | None = None) -> bool:
-        """Waits a moment for `call` or `other`. Raises if the run cannot or should not go on."""
-        done = call in wait({call, other or call}, _POLL_SECONDS, FIRST_COMPLETED).done
-        # Before the result: the signal may have reached the workers too, and spoilt it.
-        if self._stopping():
-            raise Stopped
+    def poll_startup(self) -> bool:
+        """Wait a moment for the sampler to start, and return whether it has."""
+        while self._startup and self.poll(self._startup[0], timeout=self._start_seconds):
+            del self._startup[0]
+            self.begin_wait()
+        return not self._startup
+
+    def poll(
+        self, call: Future[Any], wake_on: Future[Any] | None = None, timeout: float | None = None
+    ) -> bool:
+        """Wait a moment for `call` or `wake_on`, and return whether `call` is done.
+
+        Raise an error if the call failed, the process has stalled, or the run should stop.
+        """
+        done = call in wait({call, wake_on or call}, _POLL_SECONDS, FIRST_COMPLETED).done
+        if self.stopping():  # This comes first, since the signal may have spoilt the result.
+            raise Stopped("a signal stopped the run")
         if done:
             call.result()
         if self._report and self._report.done():
-            self._note(*self._report.result())
+            self._read_report(*self._report.result())
             self._report = None
-        if self.started.done() and not self._report:
+        if self._worker.started.done() and not self._report:
             self._report, self._report_is_current = self._worker.submit("report"), True
-        if not done and time.monotonic() - self._moved_at > patience:
+        timeout = timeout or self._stall_seconds
+        if not done and time.monotonic() - self._moved_at > timeout:
             raise StallError(
-                f"nothing was sampled or scored for {patience:g} s (rollout.stall_timeout), "
+                f"nothing was sampled or scored for {timeout:g} s (rollout.stall_timeout), "
                 f"while the trainer waited. See {self._log}"
             )
         return done
 
-    def _note(self, progress: list[int], health: Health, notices: list[str]) -> None:
+    def _read_report(self, progress: list[int], health: Health, notices: list[str]) -> None:
         for notice in notices:
             log.warning(notice)
-        if progress != self._progress or health.starting:  # A start has a deadline of its own.
+        if progress != self._progress or health.starting:  # An actor's start has its own deadline.
             self._moved_at = time.monotonic()
         for loss in health.losses[self._losses :]:
             log.warning("Replacing an actor: %s", loss)
         self._progress, self._losses = progress, len(health.losses)
         self.health = health if self._report_is_current else Health()
-
-    def _close_actors(self) -> None:
-        """They would end a moment after their parent anyway. This has them gone on return."""
-        with suppress(OpenRLError, RuntimeError, TimeoutError):
-            if self.started.done():
-                self._worker.submit("close").result(_CLOSE_SECONDS)
-
-
-def _sender(
-    plan: Plan, sizing: Sizing, private: Path, shared: Path, stack: ExitStack
-) -> Callable[..., float]:
-    if sizing.transfer == "ipc":
-        return by_cuda_ipc
-    if sizing.transfer == "nccl" and plan.train:
-        from open_rl.samplers.transfer.nccl import NcclTransfer
-
-        nccl = NcclTransfer()
-        stack.callback(nccl.close)
-        return nccl
-    if plan.config.actor.urls or any(seat.node for seat in sizing.placement.actors):
-        private = stack.enter_context(private_folder(shared))
-    return partial(transfer.by_file, folder=private)

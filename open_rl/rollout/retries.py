@@ -13,19 +13,19 @@ from open_rl.types import Group, Task
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
 # A probe can fail by chance, or take longer than the whole wait, so one failure proves little.
-_LEAST_PROBES = 3
+_MIN_PROBES = 3
 # The user is told once this many groups in a row have got no reward.
 _FAILURES_TO_TELL = 8
 
 
 @dataclass
 class _Dataset:
-    """What is known of the reward and the environment that one dataset uses."""
+    """The recent record of the reward and the env that one dataset uses."""
 
     successes: int = 0
     failures_in_a_row: int = 0
     failed_probes: int = 0
-    # The latest task that got a reward. If it fails too, the fault is not in a row.
+    # The latest task that got a reward. If it fails too, then no single row is at fault.
     good_task: Task | None = None
     probing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -46,7 +46,6 @@ class Retries:
         tasks: Sequence[Task],
         seconds: float,
         tell: Callable[[str], None],
-        *,
         needs_rewards: bool = False,
     ) -> None:
         self._group_runner, self._tasks, self._seconds, self._tell = (
@@ -82,24 +81,25 @@ class Retries:
             await self._wait_for_a_success(group)
             if retried and dataset.failed_probes == failed_probes:
                 return group
-            group, retried = await self._play(group.task), True
+            group, retried = await self._run_again(group.task), True
             if self.accept(group):
                 return group
 
     async def _wait_for_a_success(self, failed: Group) -> None:
+        """Probe the dataset with growing delays, until any of its groups gets a reward."""
         name, dataset = failed.task.dataset, self._datasets[failed.task.dataset]
         successes, start, probes = dataset.successes, time.monotonic(), 0
         async with dataset.probing:
             while dataset.successes == successes:
                 waited = time.monotonic() - start
-                if probes >= _LEAST_PROBES and waited >= self._seconds:
+                if probes >= _MIN_PROBES and waited >= self._seconds:
                     raise RewardError(
                         f"no reply of {name} has got a reward for {waited:.0f} s "
                         f"(rollout.retry_seconds): {_cause(failed)}"
                     )
                 await asyncio.sleep(min(_FIRST_DELAY * 2 ** min(probes, 10), _LONGEST_DELAY))
                 if dataset.successes == successes:
-                    probe = await self._play(dataset.good_task or self._any_task(name))
+                    probe = await self._run_again(dataset.good_task or self._any_task(name))
                     probes += 1
                     if not self.accept(probe):
                         failed, dataset.failed_probes = probe, dataset.failed_probes + 1
@@ -107,8 +107,8 @@ class Retries:
     def _any_task(self, dataset: str) -> Task:
         return self._random.choice([task for task in self._tasks if task.dataset == dataset])
 
-    async def _play(self, task: Task) -> Group:
-        """Each try has a new seed, since the reward may have failed on one particular reply."""
+    async def _run_again(self, task: Task) -> Group:
+        """Run the task with a new seed, since the reward may fail on one particular reply."""
         return await (await self._group_runner.start(task, [self._random.getrandbits(64)]))
 
 

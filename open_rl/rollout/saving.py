@@ -5,28 +5,30 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from open_rl.cluster.memory import GIB
 from open_rl.errors import StorageError, writing
-from open_rl.run.plan import Plan
-from open_rl.run.sizing.memory import GIB, moment_bytes, parameter_count, trained_count, width_of
 from open_rl.storage.run_dir import RunDir
 from open_rl.storage.saved_rollouts import save_groups
 from open_rl.types import Group
 
-# These cover what the parameter counts leave out: norms, the tokenizer and the trainer's state.
-_MARGIN, _METADATA_BYTES = 1.05, 2**19
 # A saved token takes at most about this many bytes: its id, its logprob, its text and its gap.
 _TOKEN_BYTES = 50
 
 
 class RolloutSaver:
-    """Training goes on when rollouts cannot be saved. `tell` gives the user the reason, once."""
+    """Saves every evaluation, and the rollouts of every `every`-th step, under `folder`.
 
-    def __init__(self, plan: Plan, folder: Path, tell: Callable[[str], None]) -> None:
-        self._folder, self._tell, self._told = folder, tell, False
-        self._every = plan.config.rollout.save_every
+    The run's checkpoints and exports need up to `reserved_bytes` of the same disk. When rollouts
+    cannot be saved, training goes on, and `tell` gives the user the reason once.
+    """
+
+    def __init__(
+        self, folder: Path, every: int | None, reserved_bytes: int, tell: Callable[[str], None]
+    ) -> None:
+        self._folder, self._every, self._tell, self._told = folder, every, tell, False
         run_dir = RunDir(folder.parent)
         self._model_folders = (run_dir.checkpoints, run_dir.exports)
-        self._peak_model_bytes = peak_model_bytes(plan)
+        self._reserved_bytes = reserved_bytes
 
     def save_step(self, step: int, groups: Mapping[int, Group]) -> None:
         if self._every and step % self._every == 0:
@@ -49,7 +51,7 @@ class RolloutSaver:
 
     def _require_room(self, groups: Mapping[int, Group]) -> None:
         held = sum(map(_bytes_in, self._model_folders))
-        reserved = max(0, self._peak_model_bytes - held)
+        reserved = max(0, self._reserved_bytes - held)
         tokens = sum(
             len(group.episodes[0].prompt_ids) + sum(episode.length for episode in group.episodes)
             for group in groups.values()
@@ -62,21 +64,6 @@ class RolloutSaver:
                 f"the disk has {free / GIB:.3g} GiB free, and checkpoints and exports still need "
                 f"{reserved / GIB:.3g}"
             )
-
-
-def peak_model_bytes(plan: Plan) -> int:
-    """Return the most disk space that the run's checkpoints and exports take at one time."""
-    steps, config = plan.config.steps, plan.config.checkpoint
-    best_every = plan.config.eval.every if config.best_metric else None
-    # One more is saved at the end or at a stop, and an old one goes only once the new one is whole.
-    checkpoints = 2 + sum(steps // n for n in (config.every, config.export_every, best_every) if n)
-    if config.keep:
-        best = config.keep_best if config.best_metric else 0
-        checkpoints = min(checkpoints, config.keep + best + 1)
-    exports = 1 + (steps // config.export_every if config.export_every else 0)
-    checkpoint = width_of("float32") * trained_count(plan) + moment_bytes(plan) + _METADATA_BYTES
-    export = width_of(config.export_dtype) * parameter_count(plan.model)
-    return round(_MARGIN * (checkpoints * checkpoint + exports * export))
 
 
 def _bytes_in(folder: Path) -> int:

@@ -1,34 +1,42 @@
-"""From the groups of a step to each rank's batch."""
+"""Turns the scored groups of a step into one batch for each rank."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 
-from open_rl.config import Config
+from open_rl.config import ObjectiveConfig
 from open_rl.objective.advantages import Advantages
 from open_rl.packing.batches import RankBatch, rank_batches
-from open_rl.run.sizing.memory import TrainerSizing
-from open_rl.types import Group
+from open_rl.types import Episode, Group
 
 
-def step_batches(
-    groups: Sequence[Group], config: Config, sizing: TrainerSizing, ranks: int
-) -> list[RankBatch]:
-    """Also gives each trained episode its advantage. Their ids follow the order of `groups`."""
-    pack = partial(
-        rank_batches,
-        pack_length=sizing.pack_length,
-        ranks=ranks,
-        pad=sizing.compile,
-        minibatches=config.objective.minibatches,
-    )
-    if trained := Advantages(config.objective).assign(groups):
-        return pack(trained, [episode.advantage or 0.0 for episode in trained])
-    # A broken sampler earns equal rewards, so an empty step must still measure parity.
-    # With no tokens counted, these episodes carry no weight.
-    probe = groups[0].episodes
-    batches = pack(probe, [0.0] * len(probe))
-    for batch in batches:
-        batch["token_counts"][:] = 0
-        for minibatch in batch["minibatches"]:
-            minibatch.token_counts[:] = 0
-    return batches
+@dataclass(frozen=True)
+class StepPacker:
+    """Packs have at most `pack_length` tokens. With `pad`, they are padded to whole tiles."""
+
+    objective: ObjectiveConfig
+    pack_length: int
+    pad: bool = False
+
+    def step_batches(self, groups: Sequence[Group], ranks: int) -> list[RankBatch]:
+        """Give each trained episode its advantage, and pack those episodes in the groups' order."""
+        if trained := Advantages(self.objective).assign(groups):
+            return self.pack(trained, ranks, self.objective.minibatches)
+        # A broken sampler earns equal rewards, so a step with nothing to train must still measure
+        # parity. It packs one group and counts no tokens, which gives that group no weight.
+        batches = self.pack(groups[0].episodes, ranks, self.objective.minibatches)
+        for batch in batches:
+            batch["token_counts"][:] = 0
+            for minibatch in batch["minibatches"]:
+                minibatch.token_counts[:] = 0
+        return batches
+
+    def pack(self, episodes: list[Episode], ranks: int, minibatches: int = 1) -> list[RankBatch]:
+        advantages = [episode.advantage or 0.0 for episode in episodes]
+        return rank_batches(
+            episodes,
+            advantages,
+            self.pack_length,
+            ranks=ranks,
+            pad=self.pad,
+            minibatches=minibatches,
+        )

@@ -31,7 +31,7 @@ class Fingerprints(BaseModel):
 
     @classmethod
     def of_run(cls, run_dir: RunDir) -> Self:
-        """Return what binds the run. With no checkpoint it starts anew, and nothing does."""
+        """Return the fingerprints that a resume must match. A new run has none."""
         return cls.read(run_dir) if run_dir.saved_checkpoints() else cls()
 
     @classmethod
@@ -50,7 +50,7 @@ class Fingerprints(BaseModel):
 
 @dataclass
 class Inputs:
-    """The inputs of one launch."""
+    """What one launch reads, to be compared with what the run's earlier launches recorded."""
 
     plan: Plan
     run_dir: RunDir

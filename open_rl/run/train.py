@@ -1,102 +1,101 @@
-"""`open-rl train` as the first rank: it starts the other processes of the run, and ends them."""
+"""`open_rl.train`, the one call behind `open-rl train`.
 
-import gc
+The heavy imports wait until they are needed, so that a wrong config is refused at once.
+"""
+
 import os
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from open_rl.cluster.group import process_group, start_ranks
-from open_rl.cluster.nodes import LOOPBACK_ONLY, Node, lead_nodes
-from open_rl.cluster.ranks import on_rank_zero
-from open_rl.errors import writing
-from open_rl.model.export import export_checkpoint, is_exported, save_description
-from open_rl.model.lora import save_adapter_config
-from open_rl.rollout.client import Rollouts
-from open_rl.run import rank
-from open_rl.run.inputs import Inputs
-from open_rl.run.plan import Plan
-from open_rl.run.sizing.fit import Sizing, size_run
-from open_rl.storage.exports import Exporter
+from open_rl.config import Config
+from open_rl.config.file import ConfigLike, as_config
+from open_rl.errors import ConfigError
 from open_rl.storage.run_dir import RunDir
-from open_rl.storage.saved_rollouts import discard_from
-from open_rl.system.atomic import write_atomically
+from open_rl.system.library_settings import library_settings
 from open_rl.system.signals import StopRequest
-from open_rl.system.terminal import log_to_file, say
+from open_rl.system.terminal import say
+
+if TYPE_CHECKING:
+    from olmo_core.train.callbacks import Callback
+
+    from open_rl.run.inputs import Inputs
+
+LISTED_ROWS = 20
 
 
-def train(inputs: Inputs, stop: StopRequest) -> bool:
-    """Trains, or resumes. Returns False if a signal stopped the run before its end."""
-    plan, run_dir = inputs.plan, inputs.run_dir
-    config, dtype = plan.config, plan.config.checkpoint.export_dtype
-    with (
-        run_dir.claim(config, plan.prompts_digest),
-        log_to_file(run_dir.logs / "trainer-0.log"),
-        lead_nodes(config.resources, run_dir.nodes) as nodes,
-        Exporter(config.checkpoint, run_dir) as exporter,
-    ):
-        if skipped := "".join(f"{each.describe(each.total)}\n" for each in plan.skipped):
-            write_atomically(run_dir.logs / "skipped-rows.log", skipped.encode(errors="replace"))
-        inputs.record()
-        step, final = max(run_dir.saved_checkpoints().items(), default=(0, run_dir.checkpoints))
-        if exported := run_dir.is_last_step(step, config) and is_exported(final, run_dir.hf, dtype):
-            with process_group(config.resources):
-                on_rank_zero(lambda: None)  # Dismisses any ranks that torchrun has started.
-        elif not _lead(plan, run_dir, nodes, stop, exporter) or stop.asked:
-            step = max(run_dir.saved_checkpoints(), default=0)
-            say(f"Stopped at step {step}. Run the same command to resume.")
-            return False
-        stop.patient = False
-        step, final = max(run_dir.saved_checkpoints().items())
-        if step < config.steps:
-            run_dir.note_solved(step, config)
-        if not exported:
-            gc.collect()  # The Trainer and its callbacks hold each other, and the weights.
-            export_checkpoint(final, run_dir.description, run_dir.hf, dtype)
-        exporter.finish(step)
-    say(f"Finished {step} steps. The model is in {run_dir.hf}")
-    return True
+def train(
+    config: ConfigLike,
+    overrides: Sequence[str] = (),
+    *,
+    callbacks: "Mapping[str, Callback] | None" = None,
+) -> RunDir:
+    """Train a model, or resume the run that `run_dir` holds, and export the result.
+
+    :param config: The path of a YAML file, a dict with the same keys, or a `Config`. A dict may
+        hold functions, env classes, lists of rows and datasets where YAML has names.
+    :param overrides: Settings that replace the config's own, such as ``"optim.lr=3e-6"``.
+    :param callbacks: OLMo-core callbacks by name, to run beside the usual ones on every rank.
+    :returns: The run folder. Its `hf` is the final model, and its `metrics` is metrics.jsonl.
+    :raises OpenRLError: If the run fails. `Stopped` means that a signal ended it at a checkpoint.
+    """
+    settings, run_dir = open_run(config, overrides)
+    with library_settings(), (stop := StopRequest()).listening():
+        if callbacks is not None:
+            _check_callbacks(callbacks)
+        if os.environ.get("RANK", "0") != "0":
+            from open_rl.run.rank import follow_rank_zero
+
+            follow_rank_zero(settings.resources, callbacks)
+            return run_dir
+
+        from open_rl.cluster.follower import Follower
+        from open_rl.cluster.gpus import require_usable_gpus
+        from open_rl.cluster.nodes import node_number
+
+        require_usable_gpus(settings)  # Sizing checks this too, but only once all the data is read.
+        if number := node_number(settings.resources):
+            Follower().serve(number, run_dir.nodes, settings.resources.timeout)
+            return run_dir
+        inputs = check_run(settings, run_dir)
+
+        from open_rl.run.leader import lead
+
+        lead(inputs, callbacks or {}, stop)
+    return run_dir
 
 
-def _lead(
-    plan: Plan, run_dir: RunDir, nodes: list[Node], stop: StopRequest, exporter: Exporter
-) -> bool:
-    config, started = plan.config, int(os.environ.get("WORLD_SIZE", 0))
-    sizing = size_run(plan, started or None)
-    step = max(run_dir.saved_checkpoints(), default=0)
-    _announce(plan, sizing, step)
-    discard_from(run_dir.rollouts, step + 1 if step else 0)
-    if not step:
-        with writing(run_dir.description):
-            save_description(plan.model, run_dir.description)
-            if config.lora:
-                save_adapter_config(config.lora, plan.model, run_dir.description)
-    if not (started or len(nodes) > 1 or config.actor.urls):
-        os.environ.update(LOOPBACK_ONLY)
-    rollouts = Rollouts(
-        plan, sizing, run_dir.logs, run_dir.rollouts, nodes=nodes, stopping=lambda: stop.asked
-    )
-    with ExitStack() as stack:
-        if not started:
-            command = [rank.__name__, config.resources.model_dump_json()]
-            stack.enter_context(start_ranks(command, sizing.placement, nodes, run_dir.logs))
-        stack.enter_context(process_group(config.resources))
-        if not config.supervised:  # Only now, so that actors get the group's NCCL settings.
-            stack.enter_context(rollouts)
-        # Only the first rank reads tasks.
-        outline = replace(plan, train=[], eval={name: [] for name in plan.eval}, rewards=[])
-        on_rank_zero(lambda: (outline, sizing, run_dir))
-        return rank.fit(plan, sizing, run_dir, rollouts, stop, exporter)
+def open_run(config: ConfigLike, overrides: Sequence[str]) -> tuple[Config, RunDir]:
+    """Return the config and its folder. By default, that is named after the file or the model."""
+    settings = as_config(config, overrides)
+    if settings.run_dir is None:
+        name = Path(config).stem if isinstance(config, str | Path) else Path(settings.model).name
+        settings = settings.model_copy(update={"run_dir": f"runs/{name}"})
+    run_dir = RunDir(str(settings.run_dir))
+    return run_dir.resumed(settings), run_dir
 
 
-def _announce(plan: Plan, sizing: Sizing, step: int) -> None:
-    what = "conversations" if plan.config.supervised else "prompts"
-    sampler = "" if plan.config.supervised else f", {sizing.backend} sampler"
-    say(
-        f"{f'Resuming from step {step}' if step else 'Training'}: {plan.model.name} on "
-        f"{len(plan.train):,} {what} ({sizing.trainer.device}, {sizing.trainer.precision}{sampler})"
-    )
-    placement = sizing.placement
-    if sizing.trainer.device == "cuda":
-        say(sizing.describe())
-    if len(placement.rank_nodes) > 1 or len(placement.actors) > 1:
-        say(f"{placement.describe()}; shard degree {sizing.trainer.shard_degree}")
+def check_run(config: Config, run_dir: RunDir) -> "Inputs":
+    """Make every check that needs no weights, and tell the user of anything unusual."""
+    run_dir.require_fit_for(config)
+    run_dir.require_intact_checkpoint()
+
+    from open_rl.data.overlap import report_overlap
+    from open_rl.run.inputs import Fingerprints, Inputs
+    from open_rl.run.plan import make_plan
+
+    plan = make_plan(config, revisions=Fingerprints.of_run(run_dir).revisions)
+    inputs = Inputs(plan, run_dir)
+    skipped = [rows.describe(LISTED_ROWS) for rows in plan.skipped]
+    overlap = report_overlap(plan.train, plan.eval, env=bool(config.env.name))
+    for line in (*inputs.compare(), *skipped, *overlap):
+        say(line)
+    return inputs
+
+
+def _check_callbacks(callbacks: object) -> None:
+    from olmo_core.train.callbacks import Callback
+
+    values = callbacks.values() if isinstance(callbacks, Mapping) else [None]
+    if not all(isinstance(value, Callback) for value in values):
+        raise ConfigError("callbacks: expected a dict from names to OLMo-core Callback objects")

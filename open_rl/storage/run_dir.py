@@ -190,10 +190,14 @@ class RunDir:
                 self._set_earlier_results_aside()
                 # An earlier attempt may have used another model.
                 shutil.rmtree(self.description, ignore_errors=True)
-            write_atomically(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
-            write_atomically(self.config, dump_config(config))
+            self.record_config(config)
             write_atomically(self.prompts_digest, prompts_digest + "\n")
             yield
+
+    def record_config(self, config: Config) -> None:
+        """Write the format version and the config, which make this folder a run folder."""
+        write_atomically(self.format, json.dumps({"version": FORMAT_VERSION}) + "\n")
+        write_atomically(self.config, dump_config(config))
 
     def _set_earlier_results_aside(self) -> None:
         """Move an attempt that left no checkpoint to `earlier/<N>`, before the run starts again."""

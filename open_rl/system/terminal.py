@@ -1,4 +1,4 @@
-"""What the user sees. Libraries write to a log file instead."""
+"""Writes what the user sees in the terminal. Libraries write to a log file instead."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from rich.console import Console
 
 
 class _Console(Console):
-    """Outlives its terminal or pipe, so that a run can save before it ends."""
+    """A console that survives the loss of its terminal or pipe, so that a run can still save."""
 
     lost = False
 
@@ -41,7 +41,7 @@ _ROWS_PER_LINE = 100_000
 
 
 def with_progress[T](rows: Iterable[T], name: str, total: int | None) -> Iterator[T]:
-    """Once the rows prove to be many: a bar on stderr or, where that is a file, a few lines."""
+    """Yield the rows. If there are many, show a bar on stderr, or a few lines if it is a file."""
     from rich.progress import (
         BarColumn,
         MofNCompleteColumn,
@@ -70,7 +70,7 @@ def with_progress[T](rows: Iterable[T], name: str, total: int | None) -> Iterato
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey, and any that it cannot show."""
+    """Escape control characters, which a terminal would obey, and any that it cannot show."""
     text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
@@ -91,11 +91,13 @@ class _SayHandler(logging.Handler):
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    """Sends logs and warnings to `path`. Only this package's warnings also reach the terminal."""
+    """Send logs and warnings to `path`. Only this package's warnings also reach the terminal."""
     file = logging.FileHandler(path, encoding="utf-8")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     routes = {logging.getLogger(): file, logging.getLogger("open_rl"): _SayHandler(logging.WARNING)}
-    logging.getLogger("olmo_core").setLevel(logging.INFO)
+    olmo_core = logging.getLogger("olmo_core")
+    level, raised_exceptions = olmo_core.level, logging.raiseExceptions
+    olmo_core.setLevel(logging.INFO)
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # On a full disk, each line would print a traceback.
     for logger, handler in routes.items():
@@ -107,3 +109,6 @@ def log_to_file(path: Path) -> Iterator[None]:
             logger.removeHandler(handler)
             with suppress(OSError):
                 handler.close()
+        olmo_core.setLevel(level)
+        logging.captureWarnings(False)
+        logging.raiseExceptions = raised_exceptions

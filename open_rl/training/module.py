@@ -2,115 +2,90 @@
 
 import math
 from collections import defaultdict
-from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from olmo_core.distributed.parallel import MeshDimName
-from olmo_core.distributed.utils import get_world_size
-from olmo_core.nn.transformer import TransformerActivationCheckpointingMode
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from open_rl.cluster.memory import explaining_out_of_memory, limit_gpu_memory
 from open_rl.cluster.ranks import gather_on_rank_zero
 from open_rl.config import Config
-from open_rl.model.lora import adapters_off, add_adapters, is_adapter, require_same_base
-from open_rl.model.onednn import use_onednn
-from open_rl.model.policy import Policy
+from open_rl.model.lora import adapters_off, is_adapter, require_same_base
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import as_teacher, open_teacher
-from open_rl.model.weights import load_hf_weights, module_names
 from open_rl.objective.loss import Loss
 from open_rl.packing.batches import Minibatch, RankBatch, rank_batches
 from open_rl.packing.packs import PackedBatch
-from open_rl.run.sizing.memory import TrainerSizing
-from open_rl.training.optimizer import Optimizer, learning_rate
+from open_rl.training.callbacks.defaults import add_default_callbacks
+from open_rl.training.config import GRPOTrainModuleConfig
+from open_rl.training.models import ModelBuilder
+from open_rl.training.optimizer import Optimizer
+from open_rl.training.sizing import TrainerSizing
 from open_rl.training.step_runner import LogprobModel, StepRunner, TokenGaps
 from open_rl.types import Episode
 
 
 class GRPOTrainModule(TrainModule):
-    """Trains on the batches of `rank_batches`. On several ranks, with FSDP2 or HSDP."""
+    """Trains `self.model` on the batches of `rank_batches`. Several ranks use FSDP2 or HSDP.
+
+    :param config: The module's settings, or a run's config from which to take them.
+    :param source: The model to start from.
+    :param sizing: The device, the precision and the length of packs.
+    :param teacher: The plan's `teacher`, so that every rank loads the same commit of it.
+    """
+
+    _builder_class = ModelBuilder
 
     @explaining_out_of_memory()
     def __init__(
         self,
-        config: Config,
+        config: GRPOTrainModuleConfig | Config,
         source: ModelSource,
         sizing: TrainerSizing,
         teacher: ModelSource | None = None,
     ) -> None:
-        """Pass the plan's `teacher`, so that every rank loads the same commit of it."""
         super().__init__()
-        self.config, self.sizing, self._loss = (
-            config,
-            sizing,
-            Loss(
-                config.objective,
-                config.rollout.max_tokens,
-                config.teacher.coef if config.teacher else 0.0,
-            ),
-        )
-        self.device = torch.device(sizing.device)
-        self.compute_dtype: torch.dtype = getattr(torch, sizing.precision)
+        if isinstance(config, Config):
+            config = GRPOTrainModuleConfig.from_config(config)
         limit_gpu_memory(sizing.memory_limit)
-        self._mesh = self._join_mesh() if get_world_size() > 1 else None
-        self.policy = self._build(source, trained=True)
+        builder, teacher_coef = self._builder_class(config, sizing), 0.0
+        self.config, self.sizing = config, builder.sizing
+        self.compute_dtype: torch.dtype = getattr(torch, self.sizing.precision)
+        self.model = builder.build(source, trained=True)
         self._frozen: dict[str, LogprobModel] = {}
         if config.objective.kl_coef:
-            # Always read from the source, never from a checkpoint, so a resume cannot move it.
-            start = self._without_adapters if config.lora else self._build(source, trained=False)
+            # The reference comes from the source, never from a checkpoint, so no resume moves it.
+            start = self._without_adapters if config.lora else builder.build(source, trained=False)
             self._frozen["reference_logprobs"] = start
         if config.teacher:
-            teacher = teacher or open_teacher(config.teacher, source)
+            teacher, teacher_coef = (
+                teacher or open_teacher(config.teacher, source),
+                config.teacher.coef,
+            )
             with as_teacher():
-                self._frozen["teacher_logprobs"] = self._build(teacher, trained=False)
-        self.optimizer = Optimizer(self.policy, config.optim, sizing.offload_optimizer)
-        self._passes: StepRunner
-        # The step's updates. The gradient of the first is taken, and `_metrics` are its own.
+                self._frozen["teacher_logprobs"] = builder.build(teacher, trained=False)
+        self._loss = Loss(config.objective, config.max_tokens, teacher_coef)
+        offload = self.sizing.offload_optimizer
+        self.optimizer = Optimizer(self.model, config.optim, config.max_grad_norm, offload)
+        # These describe the step in progress: each update's minibatch, and the first's metrics.
+        self._step: StepRunner
         self._updates: list[Minibatch] = []
         self._metrics: dict[str, float] = {}
 
-    def _join_mesh(self) -> DeviceMesh:
-        mesh = device_mesh(self.sizing)
-        for group in mesh.get_all_groups():
-            group.set_timeout(timedelta(seconds=self.config.resources.timeout))
-        return mesh
-
-    def _build(self, source: ModelSource, *, trained: bool) -> Policy:
-        policy, lora = Policy(source, self.compute_dtype), self.config.lora
-        if lora or not trained:
-            policy.to(self.compute_dtype).requires_grad_(False)
-        if lora and trained:
-            add_adapters(policy, lora, module_names(lora.targets))
-            policy.adapter_scale = lora.alpha / lora.rank
-        # Only the blocks themselves are compiled, so this precedes the checkpoint wrappers.
-        if self.sizing.compile:
-            policy.apply_compile()
-        elif self.compute_dtype == torch.float32:
-            use_onednn(policy)
-        if trained and self.sizing.recomputed_layers:
-            # The first ones, since by their turn the backward pass has freed all the others.
-            policy.apply_activation_checkpointing(
-                TransformerActivationCheckpointingMode.selected_modules,
-                modules=[f"blocks.{layer}" for layer in range(self.sizing.recomputed_layers)],
-            )
-        if self._mesh is not None:
-            policy.apply_fsdp(self._mesh, param_dtype=self.compute_dtype)
-        self._load_weights(policy)
-        return policy
-
-    def _load_weights(self, policy: Policy) -> None:
-        load_hf_weights(policy, self.device, self.config.seed)
-
     def _without_adapters(self, pack: PackedBatch, temperature: float) -> Any:
-        with adapters_off(self.policy):
-            return self.policy(pack, temperature)
+        with adapters_off(self.model):
+            return self.model(pack, temperature)
+
+    def _runner(self, batch: RankBatch) -> StepRunner:
+        return StepRunner(batch, self.model, self._frozen, self._loss, self.config)
 
     def on_attach(self) -> None:
+        add_default_callbacks(self.trainer, self.config.run_config, self.model.source)
+        self.warm_up()
+
+    def warm_up(self) -> None:
         """Compile every pass on a pack of the greatest length, while the actors start."""
         if self.sizing.compile:
             length = self.sizing.pack_length
@@ -122,17 +97,15 @@ class GRPOTrainModule(TrainModule):
 
     @explaining_out_of_memory()
     def measure(self, batch: Any, *, backward: bool = False) -> dict[str, float]:
-        """The metrics of the loss, for a batch of one minibatch."""
-        (whole,) = batch["minibatches"]
-        passes = StepRunner(batch, self.policy, self._frozen, self._loss, self.config)
-        return passes.run(whole, backward=backward)
+        """Return the metrics of the loss on a batch of one minibatch, and update nothing."""
+        return self._runner(batch).run(*batch["minibatches"], backward=backward)
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self.accumulate_gradients(batch)
 
     @explaining_out_of_memory()
     def accumulate_gradients(self, batch: Any) -> dict[str, float]:
-        """Adds the gradient of the first minibatch, and returns its metrics over all ranks.
+        """Add the gradient of the first minibatch, and return its metrics over all ranks.
 
         The others wait for `apply_gradients`, so that a callback can stop a step before any update.
         """
@@ -141,53 +114,52 @@ class GRPOTrainModule(TrainModule):
             raise ValueError(f"pass minibatches={objective.minibatches} to rank_batches")
         later = [minibatch for minibatch in later if minibatch.token_counts.any()]
         self._updates = [first, *later] * (objective.epochs if batch["token_counts"].any() else 1)
-        self._passes = StepRunner(batch, self.policy, self._frozen, self._loss, self.config)
+        self._step = self._runner(batch)
         # Later minibatches are scored now, before the first update changes the weights.
         for minibatch in later if objective.ratio_to == "trainer" else ():
-            self._passes.score(minibatch)
-        self._metrics = self._passes.run(first, backward=bool(first.token_counts.any()))
+            self._step.score(minibatch)
+        self._metrics = self._step.run(first, backward=bool(first.token_counts.any()))
         self._metrics["tokens/trained"] = int(batch["token_counts"].sum())
-        if not self.config.supervised:
-            self._metrics |= self._passes.parity()
+        if objective.name != "sft":
+            self._metrics |= self._step.parity()
         return self._metrics
 
     @explaining_out_of_memory()
     def token_gaps(self, batch: RankBatch | None = None) -> TokenGaps:
-        """Return the gaps of `batch` or, by default, of the tokens that this step has scored.
-
-        The first rank gets those of all ranks.
-        """
+        """Return the logprob gaps of `batch`, or of this step. Rank 0 gets those of all ranks."""
+        runner = self._runner(batch) if batch else self._step
         if batch:
-            passes = StepRunner(batch, self.policy, {}, self._loss, self.config)
-            passes.score(*batch["minibatches"])
-        else:
-            passes = self._passes
-        by_rank = gather_on_rank_zero(passes.token_gaps())
+            runner.score(*batch["minibatches"])
+        by_rank = gather_on_rank_zero(runner.token_gaps())
         return TokenGaps(*map(np.concatenate, zip(*by_rank, strict=True)))
 
     def optim_step(self) -> None:
-        lr = learning_rate(self.config.optim, self.trainer.global_step, self.config.steps)
-        for name, value in self.apply_gradients(lr).items():
+        for group in self.optimizer.param_groups:
+            self.config.scheduler.set_lr(group, self.trainer)
+        for name, value in self.apply_gradients().items():
             self.record_metric(name, value)
 
     @explaining_out_of_memory()
-    def apply_gradients(self, lr: float) -> dict[str, float]:
-        """Makes every update of the step, and returns the means of their metrics.
+    def apply_gradients(self, lr: float | None = None) -> dict[str, float]:
+        """Make every update of the step, at `lr` if given, and return the means of their metrics.
 
-        An empty minibatch or a non-finite gradient leaves weights and optimizer as they are.
+        An empty minibatch or a gradient that is not finite changes neither weights nor optimizer.
         """
+        for group in self.optimizer.param_groups if lr is not None else ():
+            group["lr"] = lr
         values, skipped = defaultdict(list), 0
         for number, minibatch in enumerate(self._updates):
             metrics, has_tokens = self._metrics, bool(minibatch.token_counts.any())
             if number:
                 self.zero_grads()
-                metrics = self._passes.run(minibatch, backward=has_tokens)
-            norm = self.optimizer.step(lr) if has_tokens else 0.0
+                metrics = self._step.run(minibatch, backward=has_tokens)
+            norm = self.optimizer.step(metrics["loss/total"]) if has_tokens else 0.0
             skipped += not (has_tokens and math.isfinite(norm))
             for name, value in (metrics | {"optim/grad_norm": norm}).items():
                 values[name].append(value)
         means = {name: fmean(numbers) for name, numbers in values.items()}
-        return means | {"optim/lr": lr, "optim/skipped": skipped}
+        rate = float(self.optimizer.param_groups[0]["lr"])
+        return means | {"optim/lr": rate, "optim/skipped": skipped}
 
     @property
     def half_updated(self) -> bool:
@@ -195,20 +167,22 @@ class GRPOTrainModule(TrainModule):
         return self.optimizer.stepping
 
     def zero_grads(self) -> None:
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
 
     def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
-        """Of the weights that training changes."""
-        state: dict[str, Any] = {"model": self.policy.state_dict()}
+        """Return what training changes. With adapters, a fingerprint stands for the base."""
+        state: dict[str, Any] = {"model": self.model.state_dict()}
         if self.config.lora:
             adapters = {name: w for name, w in state["model"].items() if is_adapter(name)}
-            state = {"model": adapters, "base": self.policy.base_fingerprint.clone()}
+            state = {"model": adapters, "base": self.model.base_fingerprint.clone()}
         return state if optim is False else state | {"optim": self.optimizer.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.config.lora:
-            require_same_base(self.config.model, state_dict["base"], self.policy.base_fingerprint)
-        self.policy.load_state_dict(state_dict["model"], strict=not self.config.lora)
+            require_same_base(
+                self.model.source.name, state_dict["base"], self.model.base_fingerprint
+            )
+        self.model.load_state_dict(state_dict["model"], strict=not self.config.lora)
         for name, state in self.optimizer.state().items() if "optim" in state_dict else ():
             for key, tensor in state.items():
                 tensor.copy_(state_dict["optim"][name][key])
@@ -225,11 +199,3 @@ class GRPOTrainModule(TrainModule):
 
     def global_num_flops_in_batch(self, batch: dict[str, Any]) -> None:
         return None
-
-
-def device_mesh(sizing: TrainerSizing) -> DeviceMesh:
-    ranks = get_world_size()
-    shards = sizing.shard_degree or ranks
-    shape = {MeshDimName.dp_replicate: ranks // shards, MeshDimName.dp_shard: shards}
-    shape = {MeshDimName.dp: ranks} if shards == ranks else shape
-    return init_device_mesh(sizing.device, tuple(shape.values()), mesh_dim_names=tuple(shape))

@@ -1,4 +1,4 @@
-"""Adam with its two moments in the host's memory, for a GPU that cannot hold them."""
+"""Runs Adam with its two moments in the host's memory, for a GPU that cannot hold them."""
 
 import weakref
 from itertools import cycle
@@ -55,11 +55,11 @@ class OffloadedAdamW:
             if parameter.grad is not None
             for parts in self._slices(parameter)
         ]
-        rooms = torch.empty(STREAMS, len(_MOMENTS), SLICE, device=self._device)
+        buffers = torch.empty(STREAMS, len(_MOMENTS), SLICE, device=self._device)
         self._backend.synchronize()  # The streams do not wait for the gradients by themselves.
-        for (stream, room), work in zip(cycle(zip(self._streams, rooms, strict=True)), slices):
+        for (stream, buffer), work in zip(cycle(zip(self._streams, buffers, strict=True)), slices):
             with self._backend.stream(stream):
-                _update(room, *work)
+                _update(buffer, *work)
         self._backend.synchronize()
         for parameter, state in self._optimizer.state.items():
             state["step"] += parameter.grad is not None
@@ -72,15 +72,15 @@ class OffloadedAdamW:
 
 
 def _update(
-    room: Tensor,
+    buffer: Tensor,
     group: dict[str, Any],
     steps_taken: float,
     weight: Tensor,
     gradient: Tensor,
     *moments: Tensor,
 ) -> None:
-    """Update one slice. `room` is [2, SLICE] on the device, and holds its moments meanwhile."""
-    mean, square = copies = room[:, : len(weight)].unbind()
+    """Update one slice. `buffer` is [2, SLICE] on the device, and holds its moments meanwhile."""
+    mean, square = copies = buffer[:, : len(weight)].unbind()
     for copy, moment in zip(copies, moments, strict=True):
         copy.copy_(moment, non_blocking=True)
     step = torch.full((), steps_taken, device=weight.device)

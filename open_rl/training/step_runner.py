@@ -1,4 +1,4 @@
-"""The forward and backward passes over one step's packs, a minibatch at a time."""
+"""Runs the forward and backward passes over one step's packs, a minibatch at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,20 +11,20 @@ from olmo_core.distributed.utils import all_gather_object, get_world_size, is_di
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from open_rl.config import Config
 from open_rl.errors import OpenRLError
 from open_rl.model.attention import to_device
 from open_rl.model.policy import Policy
 from open_rl.objective.loss import Loss, Tokens
 from open_rl.packing.batches import Minibatch, RankBatch
 from open_rl.packing.packs import PackedBatch
+from open_rl.training.config import GRPOTrainModuleConfig
 
-# Like a policy: from a pack and a temperature to logprobs and entropies.
+# Takes a pack and a temperature, and gives logprobs and entropies of shape [trained tokens].
 LogprobModel = Callable[[PackedBatch, float], tuple[Tensor, Tensor]]
 
 
 class TokenGaps(NamedTuple):
-    """The trainer's logprob less the sampler's, and where each of those tokens is."""
+    """The trainer's logprob minus the sampler's, and each token's place. Each is [tokens]."""
 
     gaps: np.ndarray
     episodes: np.ndarray
@@ -32,12 +32,15 @@ class TokenGaps(NamedTuple):
     positions: np.ndarray
 
     def in_order(self) -> np.ndarray:
-        """Episode by episode. The sort is stable, and a sequence's own tokens are in order."""
+        """Return the gaps episode by episode. The sort is stable, so tokens keep their order."""
         return self.gaps[np.lexsort((self.forks, self.episodes))]
 
 
 class StepRunner:
-    """Every rank makes the same calls. `frozen` models are named as fields of `Tokens`."""
+    """Lives for one step, and every rank makes the same calls on it.
+
+    `frozen` holds the reference and the teacher, each under the field of `Tokens` that it fills.
+    """
 
     def __init__(
         self,
@@ -45,11 +48,11 @@ class StepRunner:
         policy: Policy,
         frozen: dict[str, LogprobModel],
         loss: Loss,
-        config: Config,
+        config: GRPOTrainModuleConfig,
     ) -> None:
         self._batch, self._policy, self._frozen, self._loss = batch, policy, frozen, loss
         self._config, self._device = config, policy.device
-        # By pack, the logprobs that no update changes.
+        # For each pack, these are the logprobs that no update changes, so they are computed once.
         self._fixed: dict[int, dict[str, Tensor]] = defaultdict(dict)
         self._gaps: dict[int, Tensor] = {}
         self._failure: OpenRLError | None = None
@@ -61,25 +64,25 @@ class StepRunner:
             self._score(number, minibatch)
 
     def run(self, minibatch: Minibatch, *, backward: bool) -> dict[str, float]:
-        """Returns the metrics of its loss, over all ranks."""
+        """Compute the minibatch's loss, and any gradient. Return the metrics of all ranks."""
         weights = self._loss.episode_weights(minibatch.token_counts)
-        whole_episodes = None
+        episode_sums = None
         if self._loss.by_sequence and minibatch.splits_episodes:
-            whole_episodes = self._sum_across_packs(minibatch)
+            episode_sums = self._sum_across_packs(minibatch)
         sums: dict[str, Any] = defaultdict(float)
         for number in minibatch.packs:
-            if isinstance(self._policy, FSDPModule):  # Replicas need to agree only once an update.
+            if isinstance(self._policy, FSDPModule):  # Replicas average once for each update.
                 self._policy.set_requires_all_reduce(number == minibatch.packs[-1])
             with torch.set_grad_enabled(backward):
-                for name, value in self._run_pack(number, minibatch, weights, whole_episodes):
+                for name, value in self._run_pack(number, minibatch, weights, episode_sums):
                     sums[name] += value.detach()
         for failure in filter(None, all_gather_object(self._failure)):
             failure.on_every_rank = True
             raise failure
-        return _pool(sums, float(weights @ minibatch.token_counts))
+        return _pool_over_ranks(sums, float(weights @ minibatch.token_counts))
 
     def token_gaps(self) -> TokenGaps:
-        """Of this rank's packs so far, each as first scored."""
+        """Return the gaps of this rank's packs so far, each from the pack's first forward pass."""
         packs = [self._batch["packs"][number] for number in self._gaps]
         places = [
             np.stack([ids[p.targets] for ids in (p.response_masks, p.fork_numbers, p.position_ids)])
@@ -90,7 +93,7 @@ class StepRunner:
         )
 
     def parity(self) -> dict[str, float]:
-        """Over all ranks' packs so far."""
+        """Return the mean and the largest absolute gap, over the packs of all ranks so far."""
         gaps = np.abs(self._gaps_so_far())
         own = (gaps.sum(dtype=np.float64), len(gaps), gaps.max(initial=0))
         sums, counts, worst = np.array(all_gather_object(own)).T
@@ -105,16 +108,19 @@ class StepRunner:
         return torch.cat([torch.zeros(0, device=self._device), *self._gaps.values()]).cpu().numpy()
 
     def _run_pack(
-        self, number: int, minibatch: Minibatch, weights: np.ndarray, whole_episodes: Tensor | None
+        self, number: int, minibatch: Minibatch, weights: np.ndarray, episode_sums: Tensor | None
     ) -> list[tuple[str, Tensor]]:
+        """Run one pack, and return the weighted sum of each term of its loss."""
         pack, fixed = self._batch["packs"][number], self._fixed[number]
-        with torch.no_grad():  # First, so that their activations are gone before the policy's come.
+        with torch.no_grad():  # Frozen models go first, so that their activations are freed.
             for name, model in self._frozen.items():
                 if name not in fixed:
                     fixed[name], _ = model(pack, self._config.temperature)
         tokens, episodes = self._score(number, minibatch)
         if self._loss.by_sequence:
-            totals = self._sum(tokens, episodes) if whole_episodes is None else whole_episodes
+            totals = (
+                self._sum_by_episode(tokens, episodes) if episode_sums is None else episode_sums
+            )
             tokens.episode_log_ratios = totals[to_device(episodes, self._device)]
         weight = to_device(weights[episodes], self._device).to(tokens.logprobs.dtype)
         # The loss is differentiated apart from the policy, so that a user's surrogate cannot fail
@@ -145,7 +151,7 @@ class StepRunner:
             raise self._loss.surrogate.fault(f"failed in the backward pass: {error}") from None
 
     def _score(self, number: int, minibatch: Minibatch) -> tuple[Tokens, np.ndarray]:
-        """The pack's trained tokens under the policy, and the index of the episode of each."""
+        """Run the policy on a pack. Return its trained tokens, and the episode index of each."""
         pack, fixed = self._batch["packs"][number], self._fixed[number]
         logprobs, entropy = self._policy(pack, self._config.temperature)
         targets = pack.targets
@@ -162,21 +168,24 @@ class StepRunner:
         tokens = Tokens(logprobs, entropy, sampled, advantages=advantages, lengths=lengths, **fixed)
         return tokens, episodes
 
-    def _sum(self, tokens: Tokens, episodes: np.ndarray) -> Tensor:
+    def _sum_by_episode(self, tokens: Tokens, episodes: np.ndarray) -> Tensor:
+        """Add up the log-ratios of each episode, giving shape [episodes, 2]."""
         totals = tokens.logprobs.new_zeros(len(self._batch["token_counts"]), 2)
         return totals.index_add(0, to_device(episodes, self._device), tokens.log_ratios)
 
     @torch.no_grad()
     def _sum_across_packs(self, minibatch: Minibatch) -> Tensor:
-        """A pass of its own, since no pack's loss is known until every pack is scored."""
-        totals: Any = sum(self._sum(*self._score(number, minibatch)) for number in minibatch.packs)
+        """Add up log-ratios in an extra pass, since an episode's forks lie in several packs."""
+        totals: Any = sum(
+            self._sum_by_episode(*self._score(number, minibatch)) for number in minibatch.packs
+        )
         if is_distributed():
             dist.all_reduce(totals)
         return totals
 
 
-def _pool(sums: dict[str, Tensor], total_weight: float) -> dict[str, float]:
-    """Ranks add up their sums, and never average their means."""
+def _pool_over_ranks(sums: dict[str, Tensor], total_weight: float) -> dict[str, float]:
+    """Combine the ranks' metrics by adding sums, since a mean of their means would be biased."""
     totals: dict[str, float] = defaultdict(float, total=0.0)
     own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
     for name, value in (pair for rank in all_gather_object(own) for pair in rank.items()):

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import null_gpu
 import tiny
 from open_rl import Config, ModelSource
-from open_rl.run.plan import Plan
+from open_rl.run.spec import make_spec
 
 _SIZES = (
     "num_hidden_layers",
@@ -95,4 +95,4 @@ def plan(name, prompt=200, longest=None, **sections):
     config = Config.model_validate(settings | sections)
     lengths = [prompt] * 99 + [longest or prompt]
     tasks = [SimpleNamespace(prompt_ids=np.zeros(n), demonstration=None) for n in lengths]
-    return Plan(config, ModelSource.open(config.model), tasks, [len(tasks)], {}, [], [])
+    return make_spec(config, ModelSource.open(config.model), tasks)

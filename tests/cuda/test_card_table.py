@@ -4,9 +4,10 @@ from pathlib import Path
 
 import null_gpu
 import shapes
+from open_rl.cluster.memory import GIB
 from open_rl.errors import ConfigError
 from open_rl.run.sizing.fit import size_for
-from open_rl.run.sizing.memory import GIB, Gpu
+from open_rl.run.sizing.memory import Gpu
 
 PAGE = Path(__file__).parents[2] / "docs" / "gpus.md"
 CARDS = {"8 GB": "4060", "16 GB": "4080", "24 GB": "4090", "40 GB": "a100", "80 GB": "h100"}

@@ -14,9 +14,10 @@ from torch._dynamo.utils import counters
 import null_gpu
 import shapes
 from open_rl import Episode, load_config
+from open_rl.cluster.memory import GIB
 from open_rl.doctor.largest_step import SimulatedRank, largest_episodes
 from open_rl.run.sizing.fit import size_for
-from open_rl.run.sizing.memory import GIB, Gpu, outside_allocator, trainer_bytes
+from open_rl.run.sizing.memory import Gpu, outside_allocator, trainer_bytes
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 LORA, LONG = {"lora": {}}, {"rollout": {"max_tokens": 8192}}

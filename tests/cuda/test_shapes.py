@@ -3,13 +3,13 @@
 import null_gpu
 import shapes
 from open_rl import GRPOTrainModule
-from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.training.sizing import TrainerSizing
 
 
 def count_parameters_on_the_gpu(name):
     plan = shapes.plan(name)
     module = GRPOTrainModule(plan.config, plan.model, TrainerSizing("cuda", "bfloat16"))
-    return sum(weight.numel() for weight in module.policy.parameters() if weight.is_cuda)
+    return sum(weight.numel() for weight in module.model.parameters() if weight.is_cuda)
 
 
 def test_a_weightless_model_has_the_size_that_its_name_says():

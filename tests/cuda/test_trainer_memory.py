@@ -10,9 +10,10 @@ import torch
 
 import null_gpu
 import shapes
+from open_rl.cluster.memory import GIB
 from open_rl.config import OptimConfig
 from open_rl.errors import OpenRLError
-from open_rl.run.sizing.memory import GIB
+from open_rl.rollout.publisher import Weights
 
 
 def update_with_no_actor():
@@ -81,7 +82,7 @@ def outgrow_the_share():
 
 def test_the_trainer_keeps_to_its_share_and_names_the_keys_when_that_runs_out():
     error, peak, sizing = null_gpu.call(null_gpu.environment("h100"), outgrow_the_share)
-    actor = sizing.actor_gpu_share * null_gpu.CARDS["h100"].memory_bytes
+    actor = sizing.actor.gpu_share * null_gpu.CARDS["h100"].memory_bytes
     assert peak <= sizing.trainer.memory_limit < null_gpu.CARDS["h100"].memory_bytes - actor
     assert type(error).__name__ == "GpuMemoryError" and "expandable" not in str(error)
     assert "trainer.pack_length" in str(error) and "actor.kv_cache_gib" in str(error)
@@ -112,7 +113,7 @@ def run_out_while_a_restarted_actor_gets_weights():
         client.Rollouts(None, Mock(), None) as rollouts,
     ):
         process.send_weights.return_value = 0.0
-        rollouts.publish(lambda: iter([]), 0)
+        rollouts.publisher.publish(Weights(lambda: iter([]), 0))
         # The trainer now waits for a step, and an actor that has come back asks for the weights.
         process.poll.return_value = False
         process.send_weights.side_effect = lambda *_: torch.empty(99 * GIB, device="cuda")

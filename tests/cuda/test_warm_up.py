@@ -12,7 +12,7 @@ import null_gpu
 import tiny
 from open_rl import Episode, GRPOTrainModule, ModelSource
 from open_rl.packing.batches import rank_batches
-from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.training.sizing import TrainerSizing
 
 # Inductor chooses some kernels by size, so packs span the lengths of a real run's.
 PACK_LENGTH = 16384
@@ -51,7 +51,7 @@ def train_on_many_lengths(folder, sections):
         "cuda", "bfloat16", compile=True, recomputed_layers=1, pack_length=PACK_LENGTH
     )
     module = GRPOTrainModule(tiny.config(folder, **sections), ModelSource.open(str(folder)), sizing)
-    module.on_attach()
+    module.warm_up()
     warm_up, steps, rng = compilations(), [], np.random.default_rng(0)
     torch.cuda.set_sync_debug_mode("warn")
     for replies in STEPS:

@@ -74,7 +74,7 @@ def test_sigterm_to_every_process_checkpoints_without_waiting_for_the_step(confi
     command = ["train", config, "resources.nodes=2"]
     with live.Run(*command) as first, live.Run(*command, node=1) as second:
         first.wait_for("Resuming from step 2")
-        wait_until(lambda: live.descendants(first.process, "RolloutService"))
+        wait_until(lambda: live.descendants(first.process, "build_service"))
         theirs = second.process.children(recursive=True)
         first.end(signal.SIGKILL)
         assert second.wait() == 1 and live.survivors(theirs) == []
@@ -91,7 +91,7 @@ def test_kill_9_of_torchrun_leaves_no_rank(config):
 def test_a_stalled_stream(frozen, config, tmp_path):
     with live.Run("train", config, "rollout.stall_timeout=4") as run:
         run.wait_for("step 2/")
-        (rollouts,) = live.descendants(run.process, "RolloutService")
+        (rollouts,) = live.descendants(run.process, "build_service")
         assert run.end(signal.SIGSTOP if frozen else signal.SIGCONT, rollouts) == 1
     assert "StallError: nothing was sampled or scored for 4 s" in run.output
     assert saved(tmp_path) == ["step2"]

@@ -11,8 +11,8 @@ from open_rl import GRPOTrainModule, load_config, make_plan, size_run
 from open_rl.config.objective import PRESETS
 from open_rl.errors import ConfigError, DataError, ModelError
 from open_rl.model.weights import hf_buckets
-from open_rl.rollout.service import RolloutService
 from open_rl.rollout.stream import StreamState
+from open_rl.run.rollout_parts import build_service
 from open_rl.samplers.transfer import base as transfer
 
 
@@ -25,23 +25,23 @@ def learn(folder, model, **sections):
     module = GRPOTrainModule(config, plan.model, sizing.trainer)
 
     async def loop():
-        service, cursor, steps = RolloutService(plan, sizing, [], folder, None), StreamState(), []
+        service, state, steps = build_service(plan, sizing, [], folder, None), StreamState(), []
         await service.connect()
         try:
             before = await service.evaluate()
-            while cursor.step < config.steps:
-                (step,) = await service.next_step(cursor, 1)
+            while state.step < config.steps:
+                (step,) = await service.next_step(state, 1)
                 module.accumulate_gradients(step.batch)
                 steps.append(step.metrics | module.apply_gradients(config.optim.lr))
                 module.zero_grads()
-                cursor, buckets = step.cursor, hf_buckets(module.policy, torch.float32)
+                state, buckets = step.state, hf_buckets(module.model, torch.float32)
                 remote = fake_actors.remote(service)
                 await asyncio.to_thread(
-                    transfer.by_file, remote, buckets, cursor.step, folder=folder
+                    transfer.by_file, remote, buckets, state.step, folder=folder
                 )
             after = await service.evaluate()
         finally:
-            await service._scorer.__aexit__()
+            await service.stream.group_runner.scorer.__aexit__()
             await service.close()
         return before[1]["eval/test/reward"], after[1]["eval/test/reward"], steps
 

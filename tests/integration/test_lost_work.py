@@ -16,10 +16,11 @@ from open_rl import cli, load_config, make_plan
 from open_rl.config.file import dump_config
 from open_rl.errors import NoSignalError, RunDirError
 from open_rl.rollout import saving
-from open_rl.rollout.empty_steps import EmptySteps
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.stream import StepGroups, StreamState
 from open_rl.run.inputs import Inputs
+from open_rl.run.rollout_parts import build_empty_steps
+from open_rl.run.sizing.disk import peak_model_bytes
 from open_rl.storage.run_dir import RunDir
 from open_rl.types import Episode, Group, Score, Task
 
@@ -168,7 +169,7 @@ def test_only_full_rewards_count_as_solved(before, score, solved):
         parts = (groups, {}) if status == "trained" else ({}, groups)
         return watch.note(StepGroups(*parts, StreamState()), step_metrics([groups[0]], 1))
 
-    watch = EmptySteps(
+    watch = build_empty_steps(
         tiny.config(rollout={"max_empty_steps": 2}, reward=["a.py:format", "a.py:accuracy"])
     )
     assert note(map(Score, before), "trained") is note([score] * 2, "equal_rewards") is None
@@ -322,7 +323,7 @@ def test_rollouts_leave_room_for_the_checkpoints_to_come(finished, tmp_path, mon
     real = sum(map(len, contents(finished[1] / "checkpoints/step4").values()))
     export = (finished[1] / "hf/model.safetensors").stat().st_size
     needed = 4 * real + export  # Three are kept, and a fourth is written beside them.
-    saver = saving.RolloutSaver(plan, tmp_path / "rollouts", told.append)
+    saver = saving.RolloutSaver(tmp_path / "rollouts", 1, peak_model_bytes(plan), told.append)
     groups = {0: Group(Task("", "", {}), [Episode([1], [2], [0])])}
     for step, free in enumerate([2 * needed, needed, needed // 2, 2 * needed], 1):
         monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))

@@ -13,7 +13,7 @@ import tiny
 from open_rl import pack_sequences, rank_batches
 from open_rl.packing.batches import deal_packs
 from open_rl.packing.packs import empty_pack
-from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.training.sizing import TrainerSizing
 from test_objectives import OBJECTIVES, sections
 from trainers import SIZING, build, run
 

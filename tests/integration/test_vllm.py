@@ -28,6 +28,7 @@ from fake_actors import FakeServer, pool_of, remote, scenario
 from open_rl import Rollouts, load_config, make_plan, size_run
 from open_rl.cluster.nodes import Job, Node
 from open_rl.config import ActorConfig
+from open_rl.run.rollout_parts import server_settings
 from open_rl.samplers.base import ActorAffinity, Sampling
 from open_rl.samplers.transfer import ipc as ipc_transfer
 from open_rl.samplers.vllm.actor_pool import ActorPool
@@ -137,7 +138,9 @@ def test_every_parameter_reaches_a_warm_engine_that_only_this_user_can(
     sizing = size_run(plan)
 
     async def use(private):
-        start = partial(start_server, plan, sizing, [Node(private=str(private))], tmp_path, 0)
+        start = partial(
+            start_server, server_settings(plan, sizing), [Node(private=str(private))], tmp_path, 0
+        )
         async with connected(start, sizing.transfer) as pool:
             await check_updates(pool, plan, device, tmp_path)
             (server,) = live.vllm_servers(psutil.Process())
@@ -234,7 +237,7 @@ def test_another_run_of_a_model_has_the_same_compile_cache_key(tiny_model, tmp_p
 
     def key(attempt, *overrides):
         plan, node = make_plan(load_config(config, overrides)), Mock(private=f"folder{attempt}")
-        start_server(plan, size_run(plan), [node], tmp_path, 0, attempt)
+        start_server(server_settings(plan, size_run(plan)), [node], tmp_path, 0, attempt)
         (job,) = node.start.call_args.args
         arguments, _ = parser.parse_known_args(job.arguments[1:])
         with patch.dict(os.environ, job.env):

@@ -16,7 +16,7 @@ from open_rl import cli
 from open_rl.system.library_settings import LIBRARY_SETTINGS
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["open_rl.run.train", "transformers.models.qwen3.modeling_qwen3"])
+_FORKS.set_forkserver_preload(["open_rl.run.leader", "transformers.models.qwen3.modeling_qwen3"])
 
 
 def run(function, *args, **env):

@@ -25,9 +25,9 @@ if __name__ == "__main__":
     for config, sizing, batches in pickle.loads(exchange.read_bytes()):
         module = GRPOTrainModule(config, ModelSource.open(config.model), sizing)
         result = {"adapters": config.lora and trainers.move_adapters(module)}
-        result["sent"] = config.lora and reference.weights_of(module.policy, torch.float64)
+        result["sent"] = config.lora and reference.weights_of(module.model, torch.float64)
         result["metrics"] = module.accumulate_gradients(batches[dist.get_rank()])
-        result["gradients"] = copy.deepcopy(reference.gradients_of(module.policy))
+        result["gradients"] = copy.deepcopy(reference.gradients_of(module.model))
         result["after"] = module.apply_gradients(1e-3)
         results.append(result | {"gaps": module.token_gaps().in_order()})
     if dist.get_rank() == 0:

@@ -8,7 +8,8 @@ import numpy as np
 
 import tiny
 from open_rl import make_plan
-from open_rl.rollout.group_runner import CacheBudget, GroupRunner
+from open_rl.rollout.cache_budget import CacheBudget
+from open_rl.rollout.group_runner import GroupRunner
 from open_rl.samplers.base import Sampling
 from open_rl.types import TokenSequence, Turn
 

@@ -15,8 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import forks
 from open_rl import Config, Episode
+from open_rl.rollout.cache_budget import CacheBudget
 from open_rl.rollout.episode_runner import EpisodeRunner
-from open_rl.rollout.group_runner import CacheBudget, GroupRunner
+from open_rl.rollout.group_runner import GroupRunner
 from open_rl.rollout.turns import EpisodeLimits
 
 BOS, EOS, END_OF_TURN = 0, 1, 2

@@ -7,7 +7,7 @@ import reference
 import tiny
 from open_rl import GRPOTrainModule, ModelSource, rank_batches
 from open_rl.model.weights import hf_name
-from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.training.sizing import TrainerSizing
 
 SIZING = TrainerSizing()
 
@@ -25,7 +25,7 @@ def run(module, episodes, advantages, pack_length=512):
 
 
 def copy_weights(module, model):
-    weights = reference.weights_of(module.policy, torch.float64)
+    weights = reference.weights_of(module.model, torch.float64)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(weights[name])
 
@@ -35,7 +35,7 @@ def move_adapters(module):
     generator, adapters = torch.Generator().manual_seed(0), {}
     for name, weight in module.state_dict()["model"].items():
         value = 0.03 * torch.randn(weight.shape, generator=generator)
-        adapters[hf_name(name, module.policy.source.config.model_type)] = value
+        adapters[hf_name(name, module.model.source.config.model_type)] = value
         if isinstance(weight, DTensor):
             value = distribute_tensor(value, weight.device_mesh, weight.placements)
         weight.copy_(value)

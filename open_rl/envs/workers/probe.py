@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from open_rl.envs.workers.agent_loop import LoopSession
+from open_rl.envs.workers.rewardless import why_env_never_rewards, why_loop_never_rewards
 from open_rl.envs.workers.session import EnvSession
-from open_rl.run.preflight.rewardless import why_env_never_rewards, why_loop_never_rewards
 
 # Every probe sends these replies, so that the env's responses can be compared.
 _REPLIES = ("5", "42", "a")

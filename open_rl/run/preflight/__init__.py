@@ -1,0 +1,1 @@
+"""Takes a config's env, rewards and objective, and raises an error if a dry run shows a fault."""

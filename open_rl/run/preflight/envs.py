@@ -13,7 +13,7 @@ from open_rl.rollout.episode_runner import EpisodeRunner
 from open_rl.rollout.turns import EpisodeLimits
 from open_rl.types import Task
 
-# So many rows are probed, and each so many times. With fewer rows, each is probed more often.
+# This many rows are probed, each this many times. With fewer rows, each is probed more often.
 _ROWS, _REPEATS, _MAX_REPEATS = 16, 3, 12
 # A slow env is probed on fewer rows, but always twice on the first.
 _SECONDS = 10.0
@@ -27,7 +27,7 @@ async def check_env(
     episode_runner: EpisodeRunner,
     limits: EpisodeLimits,
 ) -> None:
-    """`tasks` are those for training. An objective that reads no rewards has neither need."""
+    """Probe the training `tasks`. Neither check applies if the objective reads no rewards."""
     if not (config.env.name and tasks and config.objective.uses_rewards):
         return
     probes = await _probe_rows(tasks, episode_runner, limits)

@@ -1,4 +1,4 @@
-"""Plays and scores a made-up reply, so that a broken env or reward fails before a run."""
+"""Runs and scores a made-up reply, so that a broken env or reward fails before a run."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ async def try_episodes(
     scorer: Scorer,
     limits: EpisodeLimits,
 ) -> None:
-    """On the first task, and on the first to which each reward applies."""
+    """Try the first task, and the first task to which each reward applies."""
     firsts = (next((t for t in tasks if r.applies_to(t.columns)), tasks[0]) for r in rewards)
     chosen = {id(task): task for task in (tasks[0], *firsts)}
     async with episode_runner, scorer:
@@ -47,16 +47,16 @@ async def try_episodes(
                 return Turn.of(reply, np.zeros(len(reply)))
 
             episode = await episode_runner.run_episode(task, generate, replace(limits, turns=2))
-            trial = f"the reply {text!r:.60} to {task.origin} failed"
+            attempt = f"the reply {text!r:.60} to {task.origin} failed"
             if episode.score.failed or episode.limit == "time":
                 cause = episode.score.error or "env: it passed rollout.max_seconds"
-                raise EnvError(f"playing {trial}: {cause}")
+                raise EnvError(f"playing {attempt}: {cause}")
             # With only two replies, a function that returns a pair would pass for a correct one.
             replies = [episode] * min(config.rollout.samples_per_prompt, 3)
             (score, *_) = await scorer.score(task, replies, limits.tokens)
             if score.failed:
                 cause = score.error or "it passed its `timeout`"
-                raise RewardError(f"reward: scoring {trial}: {cause}")
+                raise RewardError(f"reward: scoring {attempt}: {cause}")
         await check_env(config, train, rewards, episode_runner, limits)
 
 

@@ -13,6 +13,7 @@ _TOKENS = 64
 
 
 def try_objective(config: Config, task: Task, reward_labels: list[str]) -> None:
+    """Raise a ConfigError if an option is unused, or if a function fails on made-up input."""
     objective = config.objective
     loss, advantages = Loss(objective, config.rollout.max_tokens), Advantages(objective)
     taken = loss.surrogate.takes | advantages.takes
@@ -41,6 +42,7 @@ def _episode(number: int, reward_labels: list[str]) -> Episode:
 
 
 def _try_surrogate(loss: Loss) -> None:
+    """Require a finite gradient, and a loss of each token that no other token affects."""
     columns = torch.rand(8, _TOKENS, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
     def total(part: slice) -> torch.Tensor:

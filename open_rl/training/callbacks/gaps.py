@@ -14,6 +14,8 @@ from open_rl.storage.saved_rollouts import save_gaps, step_file
 
 @dataclass
 class GapsCallback(Callback):
+    """Writes the gaps of each step whose rollouts were saved in `folder`."""
+
     folder: Path
     _trained: bool = False
 
@@ -24,7 +26,7 @@ class GapsCallback(Callback):
         if self._trained:
             module: Any = self.trainer.train_module
             gaps = module.token_gaps()
-            # The rollouts may have been left out, or have taken the last of the disk.
+            # The rollouts may not have been saved, or may have filled the disk.
             if is_rank_zero() and step_file(self.folder, self.step).exists():
                 with suppress(StorageError):
                     save_gaps(self.folder, self.step, gaps.in_order())

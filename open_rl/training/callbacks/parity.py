@@ -18,14 +18,16 @@ _LIMITS = {"float32": (0.02, 1.0), "bfloat16": (0.5, 0.98)}
 _MEAN_LIMIT = 0.005
 _STANDARD_ERRORS = 3
 # The standard error of fewer tokens is itself too uncertain.
-_FEWEST_TOKENS = 100
+_MIN_TOKENS = 100
 
 
 @dataclass
 class ParityCallback(Callback):
-    """Judges the first step of each launch: only then is every sample from the current weights.
+    """Checks the first step of each launch, since only then are all samples of the same weights.
 
-    It also judges a few replies of each restarted actor, which `WeightSyncCallback` brings to it.
+    It also checks a few replies of each restarted actor, which `WeightSyncCallback` brings to it.
+
+    :param max_gap: The largest logprob gap to accept. By default, the precision decides.
     """
 
     max_gap: float | None = None
@@ -37,7 +39,7 @@ class ParityCallback(Callback):
             self._checked = on_rank_zero(lambda: self._check_first_step(gaps, positions))
 
     def check_restarted_actor(self, replies: RankBatch) -> None:
-        """Raise an ActorError, after which the run saves a checkpoint, if the replies are off."""
+        """Raise an ActorError, after which the run saves a checkpoint, if the replies disagree."""
         gaps, _, _, positions = self._module.token_gaps(replies)
 
         def check() -> None:
@@ -65,7 +67,7 @@ class ParityCallback(Callback):
         return bool(len(gaps))
 
     def _disagreement(self, gaps: np.ndarray, positions: np.ndarray) -> str | None:
-        """Describe how trainer-less-sampler logprobs exceed rounding, if they do."""
+        """Describe how the logprob gaps exceed rounding, if they do."""
         config, precision = self._module.config, self._module.sizing.precision
         default, quantile = _LIMITS[precision]
         # Dividing logits by a low temperature magnifies their rounding.
@@ -80,7 +82,7 @@ class ParityCallback(Callback):
         # The two policies really differ if trained adapters are rounded into the sampler's weights,
         # or if the user has raised the limit, as for an FP8 cache.
         rounds_adapters = config.lora and precision == "bfloat16" and self.step > 1
-        if rounds_adapters or limit > default * magnified or len(gaps) < _FEWEST_TOKENS:
+        if rounds_adapters or limit > default * magnified or len(gaps) < _MIN_TOKENS:
             return None
         return _biased_mean(gaps, _MEAN_LIMIT * magnified)
 
@@ -98,7 +100,7 @@ def _biased_mean(gaps: np.ndarray, limit: float) -> str | None:
 
 
 def diagnose(gaps: np.ndarray, positions: np.ndarray, limit: float) -> str:
-    """The likeliest cause, from the pattern of trainer-less-sampler logprobs."""
+    """Name the likeliest cause, from the pattern of the gaps (trainer minus sampler)."""
     if not np.isfinite(gaps).all():
         return "Some are not finite: the weights hold NaN, or overflow in this precision."
     size = np.abs(gaps)

@@ -1,4 +1,4 @@
-"""Shows the run in the terminal: a progress bar, or a line a step where output is a file."""
+"""Shows the run in the terminal: a progress bar, or one line for each step if output is a file."""
 
 import re
 from collections import deque
@@ -18,7 +18,9 @@ _ABSTAINED = re.compile(r"eval/([^/]+)/abstained")
 
 @dataclass
 class ProgressCallback(Callback):
-    priority: ClassVar[int] = 2  # Before the wait for the sampler.
+    """Shows each step's reward and speed, and each evaluation. It takes no parameters."""
+
+    priority: ClassVar[int] = 2  # The bar appears before the wait for the sampler.
 
     _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=20))
 
@@ -52,7 +54,7 @@ class ProgressCallback(Callback):
         steps = self.trainer.max_steps or step
         self._step_seconds.append(metrics["time/step"] + metrics.get("time/eval", 0))
         left = timedelta(seconds=round(fmean(self._step_seconds) * (steps - step)))
-        if step == 1:  # It waited for the first samples, and for the first evaluation.
+        if step == 1:  # This step waited for the sampler's start, so it predicts nothing.
             self._step_seconds.clear()
         headlines = {"reward/mean": "reward", "loss/teacher_kl": "teacher KL"}
         headlines = {"loss/total": "loss"} if "data/epochs" in metrics else headlines

@@ -11,7 +11,13 @@ from open_rl.system.terminal import say
 class SolvedCallback(Callback):
     """Makes the current step the last, so that it is evaluated, saved and exported as such."""
 
+    _reason: str | None = None
+
     def pre_step(self, batch: dict[str, Any]) -> None:
-        if reason := batch["solved"]:
-            say(f"The task is solved, so step {self.step} is the last: {reason}.")
+        self._reason = batch.get("solved")
+
+    def post_train_batch(self) -> None:
+        """Shorten the duration only now, since it also sets the step's learning rate."""
+        if self._reason:
+            say(f"The task is solved, so step {self.step} is the last: {self._reason}.")
             self.trainer.max_duration = Duration.steps(self.step)

@@ -1,4 +1,4 @@
-"""Records what the rollout process says of each step, and where the step's time went."""
+"""Records the metrics that come with each batch, and where each step's time went."""
 
 import time
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from olmo_core.train.callbacks import SpeedMonitorCallback
 class StepMetricsCallback(SpeedMonitorCallback):
     """Stands in for OLMo-core's speed monitor, which assumes batches of one size."""
 
-    # Early, so that time/train omits the weight update, and time/step the evaluation.
+    # This runs early, so time/train omits the weight update and time/step omits the evaluation.
     priority: ClassVar[int] = 2
 
     _asked: float = 0.0

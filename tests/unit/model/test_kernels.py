@@ -13,9 +13,8 @@ from open_rl import Episode, GRPOTrainModule, ModelSource, pack_sequences
 from open_rl.model import head, onednn
 from open_rl.packing.batches import deal_packs
 from open_rl.packing.packs import empty_pack
-from open_rl.run.sizing.memory import TrainerSizing
 from open_rl.training import module as train_module
-from open_rl.training.step_runner import StepRunner
+from open_rl.training.sizing import TrainerSizing
 
 LENGTH = 640
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -85,8 +84,8 @@ def compiled(tiny_model, tmp_path, monkeypatch):
         config = tiny.config(folder, objective=objective, lora=lora, rollout={"temperature": 0.7})
         sizing = TrainerSizing(device, "bfloat16", True, 3, LENGTH)
         module = GRPOTrainModule(config, ModelSource.open(str(folder)), sizing)
-        module.on_attach()
-        assert all(parameter.grad is None for parameter in module.policy.parameters())
+        module.warm_up()
+        assert all(parameter.grad is None for parameter in module.model.parameters())
         return module
 
     return build
@@ -104,7 +103,7 @@ def varied_packs():
 def run_pack(module, pack):
     """Without the pooling of metrics, which reads them from the device."""
     (batch,) = deal_packs([[pack]], np.ones(4), 1, pack)
-    passes = StepRunner(batch, module.policy, module._frozen, module._loss, module.config)
+    passes = module._runner(batch)
     return passes._run_pack(0, batch["minibatches"][0], np.ones(4), None)
 
 
@@ -141,7 +140,7 @@ def test_a_micro_batch_reads_no_value_from_the_device(name, tiny_model, monkeypa
     )
     *_, pack = varied_packs()
     assert dict(run_pack(module, pack))["total"].is_meta
-    assert all(parameter.grad.is_meta for parameter in module.policy.parameters())
+    assert all(parameter.grad.is_meta for parameter in module.model.parameters())
 
 
 @pytest.mark.gpu

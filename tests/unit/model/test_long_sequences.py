@@ -12,10 +12,10 @@ import reference
 import tiny
 from open_rl import Episode, ModelSource, pack_sequences
 from open_rl.model import attention, head
-from open_rl.run.sizing.memory import TrainerSizing
 from open_rl.samplers.base import Sampling
 from open_rl.samplers.embedded import grouped_attention
 from open_rl.samplers.embedded.sampler import EmbeddedSampler
+from open_rl.training.sizing import TrainerSizing
 from trainers import build
 
 
@@ -36,7 +36,7 @@ def group(prompt_length, reply_lengths):
 @pytest.mark.parametrize(("kind", "recomputed_layers"), [("llama", 0), ("olmo3", 1)])
 def test_recomputed_tiles_give_transformers_gradients(kind, recomputed_layers, tiny_model):
     model, episodes = reference.load(tiny_model(kind)), group(150, [200, 3, 90])
-    policy = build(tiny_model(kind), TrainerSizing(recomputed_layers=recomputed_layers)).policy
+    policy = build(tiny_model(kind), TrainerSizing(recomputed_layers=recomputed_layers)).model
     (pack,) = pack_sequences(episodes, 512)
     logprobs, _ = policy(pack)
     for number, episode in enumerate(episodes, 1):
@@ -54,14 +54,14 @@ def test_recomputed_tiles_agree_with_kept_ones_in_bfloat16(tiny_model, monkeypat
     for room in (0, 10**6):
         monkeypatch.setattr(attention, "_CPU_KEPT_KEYS", room)
         module.zero_grads()
-        module.policy(pack)[0].sum().backward()
-        gradients.append(module.policy.embeddings.weight.grad.clone())
+        module.model(pack)[0].sum().backward()
+        gradients.append(module.model.embeddings.weight.grad.clone())
     assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[1].norm()
 
 
 @pytest.mark.parametrize(("prompt", "reply"), [(500, 6), (6, 250)])
 def test_what_the_backward_pass_keeps_grows_linearly(prompt, reply, tiny_model):
-    policy = build(tiny_model("olmo3")).policy
+    policy = build(tiny_model("olmo3")).model
 
     def kept_bytes(scale):
         sizes = {}

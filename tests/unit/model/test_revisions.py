@@ -19,6 +19,7 @@ from open_rl.config.file import load_config
 from open_rl.errors import ModelError
 from open_rl.model.lora import ADAPTER_CONFIG, save_adapter_config
 from open_rl.run.plan import make_plan
+from open_rl.run.rollout_parts import server_settings
 from open_rl.run.sizing.fit import size_run
 from open_rl.samplers.embedded.sampler import EmbeddedSampler
 from open_rl.samplers.vllm.server import start_server
@@ -71,12 +72,12 @@ def test_a_run_keeps_its_commit_when_the_branch_moves(hub, tiny_model, tmp_path)
     sizing, expected = size_run(plan), load_file(tiny_model() / "model.safetensors")
 
     module = GRPOTrainModule(plan.config, plan.model, sizing.trainer, plan.teacher)
-    for policy in (module.policy, module._frozen["teacher_logprobs"]):
+    for policy in (module.model, module._frozen["teacher_logprobs"]):
         torch.testing.assert_close(reference.weights_of(policy, torch.float32), expected)
     torch.testing.assert_close(
         dict(EmbeddedSampler(plan.model)._model.named_parameters()), expected
     )
-    start_server(plan, sizing, [node := Mock(private="unused")], tmp_path, 0)
+    start_server(server_settings(plan, sizing), [node := Mock(private="unused")], tmp_path, 0)
     assert {"--model=org/tiny", f"--revision={OLD}"} <= set(node.start.call_args.args[0].arguments)
     save_adapter_config(LoraConfig(), plan.model, tmp_path)
     adapter = json.loads((tmp_path / ADAPTER_CONFIG).read_text())

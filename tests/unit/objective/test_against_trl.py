@@ -9,8 +9,7 @@ from transformers import AutoTokenizer
 import reference
 import tiny
 from open_rl.objective.advantages import select
-from open_rl.rollout.step_batches import step_batches
-from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.rollout.step_batches import StepPacker
 from open_rl.types import Group, Score, Task
 from trainers import build, copy_weights
 
@@ -84,7 +83,7 @@ def test_gradients_match(name, tiny_model, tmp_path):
         episode.sequences[0].logprobs[:] = old[: len(reply)].numpy()
         episodes.append(episode)
     torch.manual_seed(0)
-    for parameter in module.policy.parameters():
+    for parameter in module.model.parameters():
         parameter.data += 0.025 * torch.randn_like(parameter)
     copy_weights(module, trainer.model)
 
@@ -92,7 +91,7 @@ def test_gradients_match(name, tiny_model, tmp_path):
     loss.backward()
     groups = [Group(Task("", "", {}), episodes[i : i + SAMPLES]) for i in range(0, 12, SAMPLES)]
     assert all(select(group, module.config.objective, True) for group in groups)
-    (ours,) = step_batches(groups, module.config, TrainerSizing(pack_length=64), ranks=1)
+    (ours,) = StepPacker(module.config.objective, 64).step_batches(groups, ranks=1)
     metrics = module.accumulate_gradients(ours)
     assert (
         len({len(episode.sequences[0].reply_ids) for episode in episodes}) > 2
@@ -101,4 +100,4 @@ def test_gradients_match(name, tiny_model, tmp_path):
     assert metrics.get("loss/clip_fraction", 1) > 0
     # TRL adds 1e-4 to a standard deviation, and we add 1e-6.
     assert metrics["loss/total"] == pytest.approx(loss.item(), rel=3e-4, abs=1e-5)
-    reference.assert_same_gradients(reference.gradients_of(module.policy), trainer.model, 3e-4)
+    reference.assert_same_gradients(reference.gradients_of(module.model), trainer.model, 3e-4)

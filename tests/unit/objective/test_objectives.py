@@ -12,7 +12,7 @@ from open_rl import Episode, load_config, make_plan, rank_batches
 from open_rl.config.objective import PRESETS
 from open_rl.errors import AdvantageError, ConfigError
 from open_rl.objective.loss import Loss, Tokens
-from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.training.sizing import TrainerSizing
 from trainers import build, copy_weights, run
 
 SAMPLER = {"ratio_to": "sampler"}
@@ -55,13 +55,15 @@ def test_loss_and_gradient_are_the_papers_under_any_packing(name, tiny_model):
     copy_weights(module, model)
     episodes, advantages = reference.random_episodes(model, seed=1, temperature=0.8)
     reference.add_forks(episodes)
-    loss = papers.loss(model, episodes, advantages, module.config, start=start, teacher=teacher)
+    loss = papers.loss(
+        model, episodes, advantages, module.config.run_config, start=start, teacher=teacher
+    )
     loss.backward()
     for pack_length, splits in [(80, True), (1024, False)]:
         (batch,) = rank_batches(episodes, advantages, pack_length)
         assert batch["minibatches"][0].splits_episodes == splits
         metrics = run(module, episodes, advantages, pack_length)
-        reference.assert_same_gradients(reference.gradients_of(module.policy), model)
+        reference.assert_same_gradients(reference.gradients_of(module.model), model)
         assert metrics["loss/total"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-5)
         assert metrics["tokens/trained"] == sum(episode.trained_tokens for episode in episodes)
     # So that each bound has been put to the test.
@@ -90,10 +92,12 @@ def test_several_updates_a_step_equal_a_loop_of_updates(name, tiny_model):
     for part in [slice(0, 3), slice(3, 6), slice(6, 9)] * 2:
         optimizer.zero_grad()
         models = {"old": old, "start": old, "teacher": teacher}
-        losses.append(papers.loss(model, episodes[part], advantages[part], module.config, **models))
+        losses.append(
+            papers.loss(model, episodes[part], advantages[part], module.config.run_config, **models)
+        )
         losses[-1].backward()
         optimizer.step()
-    ours, before = reference.weights_of(module.policy, torch.float64), old.state_dict()
+    ours, before = reference.weights_of(module.model, torch.float64), old.state_dict()
     for key, parameter in model.named_parameters():
         assert (ours[key] - parameter).norm() < 2e-3 * (parameter - before[key]).norm(), key
     assert metrics["loss/total"] == pytest.approx(sum(losses).item() / 6, rel=1e-3, abs=1e-5)
@@ -105,7 +109,7 @@ def test_several_updates_a_step_equal_a_loop_of_updates(name, tiny_model):
 def test_the_default_clips_no_stale_token_and_runs_each_pack_once(tiny_model):
     module, passes = build(tiny_model()), []
     episodes, advantages = reference.random_episodes(reference.load(tiny_model()), seed=0)
-    module.policy.register_forward_hook(lambda *_: passes.append(1))
+    module.model.register_forward_hook(lambda *_: passes.append(1))
     run(module, episodes, advantages, 80)
     metrics = module.apply_gradients(1e-3)
     assert metrics["parity/logprob_gap_max"] > 0.5 and metrics["loss/clip_fraction"] == 0
@@ -141,12 +145,12 @@ def test_huge_ratios_stay_finite_and_a_masked_logprob_changes_nothing(name, tiny
     for episode, log_ratio in zip(episodes, [200, -200, 0, 200, -200, 0], strict=True):
         episode.sequences[0].logprobs[:] -= log_ratio
     metrics = run(module, episodes, advantages)
-    gradients = copy.deepcopy(reference.gradients_of(module.policy))
+    gradients = copy.deepcopy(reference.gradients_of(module.model))
     assert not all(episode.sequences[0].trained.all() for episode in episodes)
     for episode in episodes:
         episode.sequences[0].logprobs[~episode.sequences[0].trained] = np.nan
     assert run(module, episodes, advantages) == metrics
-    torch.testing.assert_close(reference.gradients_of(module.policy), gradients, atol=0, rtol=0)
+    torch.testing.assert_close(reference.gradients_of(module.model), gradients, atol=0, rtol=0)
     assert all(map(math.isfinite, module.apply_gradients(1e-6).values()))
 
 
@@ -177,7 +181,7 @@ def test_the_kl_to_the_teacher_is_the_policys_own_on_stale_samples(tiny_model):
     assert run(module, episodes, [0] * tiny.VOCAB)["loss/teacher_kl"] == pytest.approx(
         kl.item(), rel=1e-4
     )
-    reference.assert_same_gradients(reference.gradients_of(module.policy), model)
+    reference.assert_same_gradients(reference.gradients_of(module.model), model)
 
 
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3", "weighted_k3"])
@@ -238,7 +242,7 @@ def test_a_users_surrogate_trains_with_its_options_and_logs(tiny_model, tmp_path
     assert 0.1 < run(module, episodes, advantages, 80)["loss/far"] < 0.5
     plain = tiny.config(objective={"surrogate": "reinforce"})
     (0.5 * papers.loss(model, episodes, advantages, plain)).backward()
-    reference.assert_same_gradients(reference.gradients_of(module.policy), model)
+    reference.assert_same_gradients(reference.gradients_of(module.model), model)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from open_rl.config import RewardConfig
 from open_rl.errors import RewardError
 from open_rl.rewards.routing import resolve_rewards
 from open_rl.rewards.scorer import Scorer
-from open_rl.rollout.stream import RolloutStream, StreamState
+from open_rl.rollout.stream import StreamState
+from open_rl.run.rollout_parts import build_stream
 from open_rl.samplers.base import Sampling
 from open_rl.types import Task, Turn
 
@@ -211,8 +212,8 @@ def test_always_giving_the_answer_scores_in_full_after_mixing_filtering_and_shuf
             group_runner = tiny.group_runner(
                 Oracle(), scorer, sampling, 2, requests=16, chat=plan.model.chat
             )
-            stream = RolloutStream(group_runner, plan.train, plan.order(), config, StreamState())
-            return (await stream.next_step()).kept.values()
+            stream = build_stream(config, group_runner, plan.train, plan.order(), print)
+            return (await stream.next_step(StreamState())).kept.values()
 
     groups = asyncio.run(two_epochs())
     assert [group.rewards for group in groups] == [[1, 1]] * 64

@@ -14,7 +14,8 @@ from open_rl.data.order import Order
 from open_rl.errors import ActorError, RewardError
 from open_rl.rollout import retries
 from open_rl.rollout.metrics import step_metrics
-from open_rl.rollout.stream import RolloutStream, StreamState
+from open_rl.rollout.stream import StreamState
+from open_rl.run.rollout_parts import build_stream
 from open_rl.samplers.base import Sampling
 from open_rl.types import Score, Task, Turn
 
@@ -47,24 +48,22 @@ class Scripted:
         tie = self.rng.random() < self.tie_rate
         return [Score(None if i == 2 else 0 if tie else i) for i in range(len(episodes))]
 
-    def stream(self, config, steps, cursor=None, curriculum=None, **budget):
+    def stream(self, config, steps, curriculum=None, **budget):
         group_runner = tiny.group_runner(self, self, SAMPLING, config.samples_per_prompt, **budget)
         order = Order([len(TASKS)], None, 0)
         config = tiny.config(rollout=config, steps=steps, curriculum=curriculum)
-        return RolloutStream(
-            group_runner, TASKS, order, config, cursor or StreamState(), self.notices.append
-        )
+        return build_stream(config, group_runner, TASKS, order, self.notices.append)
 
 
 def metrics_of(step):
-    return step_metrics(list(step.by_draw.values()), step.cursor.step)
+    return step_metrics(list(step.by_draw.values()), step.state.step)
 
 
-def train(sampler, config, steps, *, train_ticks=0, stop=None, **options):
+def train(sampler, config, steps, *, train_ticks=0, stop=None, state=None, **options):
     async def loop():
         stream, taken = sampler.stream(config, steps, **options), []
         while sampler.version < (stop or steps):
-            taken.append(await asyncio.wait_for(stream.next_step(), 10))
+            taken.append(await asyncio.wait_for(stream.next_step(state or StreamState()), 10))
             await ticks(train_ticks)
             sampler.version += 1
             stream.wake()
@@ -108,10 +107,10 @@ def test_staleness_is_bounded_and_every_sample_is_accounted_for(
             <= (config.refill + config.max_staleness + 1) * config.prompts_per_step
         )
         reported += [*step.kept, *step.dropped]
-        assert sorted(reported + step.cursor.pending) == list(range(step.cursor.next_draw))
+        assert sorted(reported + step.state.pending) == list(range(step.state.next_draw))
         fates = sum(value for name, value in metrics.items() if name.startswith("samples/"))
         assert fates == (len(step.kept) + len(step.dropped)) * config.samples_per_prompt
-    assert steps[-1].cursor.pending == []
+    assert steps[-1].state.pending == []
     assert sampler.started == len(reported) * config.samples_per_prompt
     assert sampler.most_running <= max(requests, config.samples_per_prompt)
 
@@ -119,11 +118,11 @@ def test_staleness_is_bounded_and_every_sample_is_accounted_for(
 @given(configs, st.integers(0, 99), tie_rates, st.integers(1, 7))
 def test_a_resumed_stream_loses_and_repeats_no_prompt(config, seed, ties, stop):
     before = train(Scripted(seed, ties), config, 8, stop=stop)
-    after = train(Scripted(seed + 1, ties, version=stop), config, 8, cursor=before[-1].cursor)
+    after = train(Scripted(seed + 1, ties, version=stop), config, 8, state=before[-1].state)
     groups = [pair for step in before + after for pair in (step.kept | step.dropped).items()]
     assert len({draw for draw, _ in groups}) == len(groups)
-    assert sorted([draw for draw, _ in groups] + after[-1].cursor.pending) == list(
-        range(after[-1].cursor.next_draw)
+    assert sorted([draw for draw, _ in groups] + after[-1].state.pending) == list(
+        range(after[-1].state.next_draw)
     )
     per_epoch = Counter((draw // len(TASKS), group.task.origin) for draw, group in groups)
     assert set(per_epoch.values()) == {1}
@@ -146,13 +145,13 @@ def test_steps_go_on_within_the_bound_while_weights_are_held_back(
 
         publishing = asyncio.create_task(publish_now_and_then())
         while len(taken) < 8:
-            taken.append(await stream.next_step())
+            taken.append(await stream.next_step(StreamState()))
         publishing.cancel()
 
     asyncio.run(asyncio.wait_for(loop(), 10))
     assert all(metrics_of(step).get("staleness/max", 0) <= config.max_staleness for step in taken)
     reported = [draw for step in taken for draw in step.kept | step.dropped]
-    assert sorted(reported) == list(range(taken[-1].cursor.next_draw))
+    assert sorted(reported) == list(range(taken[-1].state.next_draw))
 
 
 def test_staleness_keeps_the_sampler_fuller_than_one_step():
@@ -228,7 +227,7 @@ def test_prompts_that_are_always_solved_retire_and_stay_so_after_a_resume(stalen
     steps = train(first, config, 60, stop=stop, curriculum=curriculum)
     second = Solving({0, 1}, version=stop)
     second.tries = tries_of(steps)[6]
-    steps += train(second, config, 60, cursor=steps[-1].cursor, curriculum=curriculum)
+    steps += train(second, config, 60, state=steps[-1].state, curriculum=curriculum)
     tries = tries_of(steps)
     # With staleness, one more try may have started before the last was counted.
     assert {tries[0], tries[1]} <= {after + 1, after + 1 + bool(staleness)}
@@ -240,7 +239,7 @@ def test_prompts_that_are_always_solved_retire_and_stay_so_after_a_resume(stalen
 def test_a_stream_whose_prompts_have_all_retired_still_fills_its_step():
     config = RolloutConfig(prompts_per_step=2, samples_per_prompt=3, drop_equal_rewards=False)
     *_, last = train(Solving(range(7)), config, 50, curriculum={})
-    assert len(last.kept) == 2 and len(last.cursor.streaks) == 7
+    assert len(last.kept) == 2 and len(last.state.streaks) == 7
 
 
 class Failing(Scripted):

@@ -17,11 +17,11 @@ from open_rl import Env, Feedback
 from open_rl.envs.builtin.calculator import calculator
 from open_rl.envs.builtin.openenv import OpenEnv
 from open_rl.envs.workers.probe import probe
+from open_rl.envs.workers.rewardless import why_loop_never_rewards
 from open_rl.envs.workers.session import EnvSession
 from open_rl.errors import EnvError
 from open_rl.objective.advantages import select
 from open_rl.run.preflight.envs import _difference
-from open_rl.run.preflight.rewardless import why_loop_never_rewards
 from open_rl.types import Group
 from test_builtin_envs import openenv_server
 from test_envs import episodes, model  # noqa: F401

@@ -8,17 +8,18 @@ from transformers import Qwen3Config
 
 import tiny
 from open_rl import ModelSource
+from open_rl.cluster.memory import GIB
 from open_rl.errors import ConfigError
-from open_rl.run.plan import Plan
 from open_rl.run.sizing.fit import Gpu, require_host_memory, size_for
-from open_rl.run.sizing.memory import GIB, outside_allocator, parameter_count, trainer_bytes
+from open_rl.run.sizing.memory import outside_allocator, parameter_count, trainer_bytes
+from open_rl.run.spec import make_spec
 from open_rl.types import Task
 
 SHAPES = {"0.6B": (1024, 3072, 28, 16), "1.7B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}
 H100, RTX_4090 = Gpu(78 * GIB, 79 * GIB, 48 * GIB), Gpu(23 * GIB, 24 * GIB)
 
 
-def plan_for(shape, max_tokens=4096, **sections):
+def plan_for(shape, max_tokens=4096, prompt=200, **sections):
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     config = Qwen3Config(
         **dict(zip(names, SHAPES[shape], strict=True)),
@@ -26,8 +27,8 @@ def plan_for(shape, max_tokens=4096, **sections):
         tie_word_embeddings=True,
     )
     settings = tiny.config(rollout={"max_tokens": max_tokens}, **sections)
-    task = Task("", "", {}, np.zeros(200))
-    return Plan(settings, ModelSource(shape, None, config, None, (), None), [task], [1], {}, [], [])
+    task = Task("", "", {}, np.zeros(prompt))
+    return make_spec(settings, ModelSource(shape, None, config, None, (), None), [task])
 
 
 @pytest.mark.parametrize(
@@ -46,9 +47,9 @@ def test_trainer_and_actor_fit_together_with_no_tuning(shape, gpu, ranks, recomp
     assert (sizing.backend, trainer.precision, trainer.compile) == ("vllm", "bfloat16", True)
     assert bool(trainer.recomputed_layers) == recomputes
     assert trainer.pack_length % 128 == 0 and trainer.pack_length >= 4296
-    assert sizing.kv_cache_tokens >= sizing.max_sequence_length == 4296
-    actor = sizing.actor_gpu_share * gpu.total_bytes
-    assert actor == pytest.approx(sizing.kv_cache_bytes + 2 * parameter_count(plan.model))
+    assert sizing.actor.kv_cache_tokens >= sizing.actor.max_sequence_length == 4296
+    actor = sizing.actor.gpu_share * gpu.total_bytes
+    assert actor == pytest.approx(sizing.actor.kv_cache_bytes + 2 * parameter_count(plan.model))
     assert trainer_bytes(plan, trainer) <= trainer.memory_limit < gpu.free_bytes - actor - GIB
 
 
@@ -56,7 +57,7 @@ def test_adapters_let_4b_keep_everything_on_one_h100_and_a_teacher_takes_room():
     plain, adapted = plan_for("4B", 8192), plan_for("4B", 8192, lora={})
     whole, light = (size_for(plan, None, H100, 1) for plan in (plain, adapted))
     assert whole.trainer.offload_optimizer and not light.trainer.offload_optimizer
-    assert light.kv_cache_tokens > whole.kv_cache_tokens
+    assert light.actor.kv_cache_tokens > whole.actor.kv_cache_tokens
     taught = replace(adapted, teacher=plain.model)
     extra = trainer_bytes(taught, light.trainer) - trainer_bytes(adapted, light.trainer)
     assert extra == pytest.approx(2 * parameter_count(plain.model), rel=0.02)
@@ -72,8 +73,8 @@ def test_4b_with_long_replies_fits_one_h100_once_its_moments_are_on_the_host():
     plan = plan_for("4B", 8192)
     sizing = size_for(plan, None, H100, 1)
     assert sizing.trainer.offload_optimizer and sizing.transfer == "ipc"
-    assert sizing.kv_cache_tokens > 16 * 8192  # A whole group at its longest.
-    actor = sizing.actor_gpu_share * H100.total_bytes
+    assert sizing.actor.kv_cache_tokens > 16 * 8192  # A whole group at its longest.
+    actor = sizing.actor.gpu_share * H100.total_bytes
     assert actor + trainer_bytes(plan, sizing.trainer) <= H100.free_bytes - 3 * GIB
     with pytest.raises(ConfigError, match="4B and its actor need"):
         size_for(plan, None, replace(H100, host_bytes=32 * GIB), 1)
@@ -94,13 +95,13 @@ def test_no_more_layers_are_recomputed_than_must_be():
 
 
 def test_a_pack_has_room_to_share_a_very_long_prompt():
-    plan = replace(plan_for("0.6B", 1024), train=[Task("", "", {}, np.zeros(15000))])
+    plan = plan_for("0.6B", 1024, prompt=15000)
     assert size_for(plan, None, H100, 1).trainer.pack_length > 15000 + 16 * 1024
 
 
 def test_a_cached_token_of_the_smallest_qwen3_takes_112_kib():
     sizing = size_for(plan_for("0.6B", actor={"kv_cache_gib": 7}), 1, H100, 1)
-    assert sizing.kv_cache_tokens == 7 * GIB // (112 * 1024)
+    assert sizing.actor.kv_cache_tokens == 7 * GIB // (112 * 1024)
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_figures():
@@ -128,9 +129,13 @@ def test_a_model_too_large_for_the_hosts_memory_is_refused():
 def test_actors_with_gpus_of_their_own_get_them_whole_and_weights_by_nccl():
     sizing = size_for(plan_for("4B", 8192), None, H100, 8)
     assert (len(sizing.placement.rank_nodes), len(sizing.placement.actors)) == (4, 4)
-    assert sizing.transfer == "nccl" and 0.75 < sizing.actor_gpu_share < 0.9
+    assert sizing.transfer == "nccl" and 0.75 < sizing.actor.gpu_share < 0.9
     split = size_for(plan_for("4B", 8192, resources={"tensor_parallel": 2}), None, H100, 8)
-    assert 2 * sizing.kv_cache_tokens < split.kv_cache_tokens < 2.3 * sizing.kv_cache_tokens
+    assert (
+        2 * sizing.actor.kv_cache_tokens
+        < split.actor.kv_cache_tokens
+        < 2.3 * sizing.actor.kv_cache_tokens
+    )
     assert size_for(plan_for("0.6B"), None, H100, 1).transfer == "ipc"
 
 

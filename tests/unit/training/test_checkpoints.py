@@ -16,11 +16,11 @@ from mock_s3 import serve_s3
 from open_rl import CheckpointCallback, GRPOTrainModule, ModelSource, rank_batches
 from open_rl.config.file import load_config
 from open_rl.errors import ConfigError, StorageError
-from open_rl.run.sizing.memory import TrainerSizing
 from open_rl.storage.saved_rollouts import step_file
 from open_rl.system.atomic import write_atomically
 from open_rl.training.callbacks.step_metrics import StepMetricsCallback
 from open_rl.training.loader import StepLoader
+from open_rl.training.sizing import TrainerSizing
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Script(Callback):
         self.saved.append(Path(path).name)
 
     def post_step(self):
-        state = self.trainer.train_module.policy.state_dict()
+        state = self.trainer.train_module.model.state_dict()
         self.weights[self.step] = {name: weight.clone() for name, weight in state.items()}
         for name in ("reward", "loss") if self.step in self.scores else ():
             self.trainer.record_metric(f"eval/test/{name}", self.scores[self.step])

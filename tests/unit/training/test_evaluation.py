@@ -14,10 +14,11 @@ import open_rl
 import reference
 import tiny
 from open_rl.errors import RolloutError, Stopped
-from open_rl.rollout import client
+from open_rl.rollout.client import RolloutClient
+from open_rl.rollout.process import RolloutProcess
+from open_rl.rollout.publisher import Weights
 from open_rl.rollout.stream import StreamState
 from open_rl.training.callbacks.evaluation import PeriodicEvaluation
-from open_rl.training.callbacks.step_metrics import StepMetricsCallback
 
 GATED = """
 import asyncio, os, open_rl
@@ -37,7 +38,7 @@ class Script(Callback):
     weights: dict = field(default_factory=dict)
 
     def post_step(self):
-        policy = self.trainer.train_module.policy
+        policy = self.trainer.train_module.model
         self.weights[self.step] = reference.weights_of(policy, torch.float64)
         self.after.get(self.step, list)()
 
@@ -64,7 +65,7 @@ def test_training_goes_on_during_an_evaluation(tiny_model, tmp_path, caplog):
             # Step 9 cannot be sampled until the evaluation lets the weights go.
             8: threading.Timer(0.3, gate.unlink).start,
             10: gate.touch,
-            12: lambda: (rollouts._send_weights(), gate.unlink()),  # As a new actor makes it.
+            12: lambda: (rollouts.publisher._send(), gate.unlink()),  # As a new actor makes it.
         }
     )
     with rollouts:
@@ -75,7 +76,6 @@ def test_training_goes_on_during_an_evaluation(tiny_model, tmp_path, caplog):
             "script": script,
             "eval": open_rl.EvalCallback(rollouts, every=5, background=True),
             "metrics": open_rl.MetricsFileCallback(tmp_path / "metrics.jsonl"),
-            "steps": StepMetricsCallback(),
         }
         TrainerConfig(
             save_folder=str(tmp_path / "checkpoints"),
@@ -119,6 +119,7 @@ def test_a_resumed_run_makes_up_for_an_evaluation_that_was_cut_short(evaluated, 
 
         def evaluate(self):
             steps.append(self.step)
+            self.report(self.step, {})
 
     callback = Counted()
     callback.trainer = trainer
@@ -133,19 +134,21 @@ def test_a_resumed_run_makes_up_for_an_evaluation_that_was_cut_short(evaluated, 
 @pytest.mark.parametrize("signal_came_first", [False, True])
 def test_a_stop_keeps_a_result_that_came_before_it(signal_came_first, monkeypatch):
     call, asked, logger = Future(), threading.Event(), Mock()
-    process = Mock(**{"submit.return_value": call, "poll.return_value": True})
-    monkeypatch.setattr(client, "RolloutProcess", lambda *_: process)
-    with open_rl.Rollouts(None, Mock(), None, stopping=asked.is_set) as rollouts:
-        callback = open_rl.EvalCallback(rollouts, every=5, background=True)
-        callback.trainer = Mock(global_step=5, max_steps=9, callbacks={"logger": logger})
-        callback.load_state_dict({"evaluated_step": 0})
-        callback.post_step()
-        callback.trainer.global_step = 7
-        if signal_came_first:
-            asked.set()
-        call.set_result((5, {"eval/test/reward": 0.5}))
+    process = RolloutProcess(None, 9, 9, 9)
+    process.stopping, process.submit, process.poll_startup = asked.is_set, lambda _: call, Mock()
+    rollouts = RolloutClient(process, 9)
+    monkeypatch.setattr(rollouts.publisher, "_send", Mock())
+    rollouts.publisher.publish(Weights(list, 5))
+    callback = open_rl.EvalCallback(rollouts, every=5, background=True)
+    callback.trainer = Mock(global_step=5, max_steps=9, callbacks={"logger": logger})
+    callback.load_state_dict({"evaluated_step": 0})
+    callback.post_step()
+    callback.trainer.global_step = 7
+    if signal_came_first:
         asked.set()
-        callback.on_error(Stopped())
+    call.set_result((5, {"eval/test/reward": 0.5}))
+    asked.set()
+    callback.on_error(Stopped())
     assert callback.state_dict() == {"evaluated_step": 0 if signal_came_first else 5}
     expected = [] if signal_came_first else [(5, {"eval/test/reward": 0.5})]
     assert [logged.args for logged in logger.log_metrics.call_args_list] == expected

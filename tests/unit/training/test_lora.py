@@ -9,7 +9,8 @@ import tiny
 from open_rl.config.file import load_config
 from open_rl.errors import ConfigError
 from open_rl.run.plan import make_plan
-from open_rl.run.sizing.memory import TrainerSizing, state_bytes, trained_count
+from open_rl.run.sizing.memory import state_bytes, trained_count
+from open_rl.training.sizing import TrainerSizing
 from trainers import build, move_adapters, run
 
 KL = {"kl_coef": 0.3}
@@ -37,12 +38,12 @@ def test_gradients_kl_and_the_weights_sent_are_pefts(kind, lora, sizing, tiny_mo
     model = reference.with_adapters(reference.load(folder), module.config.lora, adapters)
     episodes, advantages = reference.random_episodes(model, seed=1, noise=0.5 * exact)
     assert run(module, episodes, advantages, 128)["loss/kl"] > 1e-3
-    papers.loss(model, episodes, advantages, module.config, start=start).backward()
-    gradients = reference.gradients_of(module.policy)
+    papers.loss(model, episodes, advantages, module.config.run_config, start=start).backward()
+    gradients = reference.gradients_of(module.model)
     reference.assert_same_gradients(gradients, model, 1e-4 if exact else 0.1)
     assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
     torch.testing.assert_close(
-        reference.weights_of(module.policy, torch.float64),
+        reference.weights_of(module.model, torch.float64),
         dict(model.merge_and_unload().named_parameters()),
         atol=1e-6 if exact else 1e-2,
         rtol=0,
@@ -60,10 +61,10 @@ def test_only_adapters_are_trained_and_saved_and_the_reference_is_no_second_mode
     lora = {"rank": 4, "targets": ["k_proj", "gate_proj"]}
     module = build(tiny_model(), lora=lora, objective=KL, optim={"weight_decay": 0.5})
     assert len(built) == 1
-    before = reference.weights_of(module.policy, torch.float64)
+    before = reference.weights_of(module.model, torch.float64)
     run(module, *reference.random_episodes(reference.load(tiny_model()), seed=0))
     module.apply_gradients(1e-2)
-    after = reference.weights_of(module.policy, torch.float64)
+    after = reference.weights_of(module.model, torch.float64)
     changed = {name.split(".")[-2] for name in before if not before[name].equal(after[name])}
     assert changed == set(lora["targets"])
 
@@ -71,7 +72,7 @@ def test_only_adapters_are_trained_and_saved_and_the_reference_is_no_second_mode
     plan = make_plan(load_config(tiny.write_run(tmp_path, tiny_model(), lora=lora, objective=KL)))
     assert sum(weight.numel() for weight in state["model"].values()) == trained_count(plan)
     assert state["optim"].keys() == state["model"].keys()
-    held = sum(p.nbytes * (4 if p.requires_grad else 1) for p in module.policy.parameters())
+    held = sum(p.nbytes * (4 if p.requires_grad else 1) for p in module.model.parameters())
     assert state_bytes(plan, "float32") == pytest.approx(held, rel=0.01)
 
 

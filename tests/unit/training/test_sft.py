@@ -12,7 +12,7 @@ import reference
 import tiny
 from open_rl import GRPOTrainModule, make_plan, rank_batches
 from open_rl.errors import DataError
-from open_rl.run.sizing.memory import TrainerSizing
+from open_rl.training.sizing import TrainerSizing
 
 SUPERVISED = {"objective": "sft", "reward": []}
 SPLITS = {"train": slice(24), "eval": slice(24, None)}
@@ -64,7 +64,7 @@ def test_the_gradient_is_that_of_transformers_on_each_turn_in_its_context(tiny_m
         total += model(torch.tensor([context + turn]), labels=labels).loss * len(turn)
         count += len(turn)
     (total / count).backward()
-    reference.assert_same_gradients(reference.gradients_of(module.policy), model)
+    reference.assert_same_gradients(reference.gradients_of(module.model), model)
     assert metrics["loss/total"] == pytest.approx(total.item() / count, abs=1e-5)
     assert metrics["tokens/trained"] == count and len(batch["packs"]) > 1
 

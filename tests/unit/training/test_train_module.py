@@ -9,9 +9,9 @@ import papers
 import reference
 import tiny
 from open_rl.config import OptimConfig
-from open_rl.run.sizing.memory import TrainerSizing
 from open_rl.training import offload
-from open_rl.training.optimizer import learning_rate
+from open_rl.training.config import StepScheduler
+from open_rl.training.sizing import TrainerSizing
 from trainers import build, run
 
 
@@ -25,10 +25,10 @@ def assert_mixed_precision_is_close(folder, sizing):
     module, model = build(folder, sizing, objective={"kl_coef": 0.1}), reference.load(folder)
     episodes, advantages = reference.random_episodes(model, seed=0, noise=0)
     metrics = run(module, episodes, advantages)
-    papers.loss(model, episodes, advantages, module.config, start=model).backward()
-    reference.assert_same_gradients(reference.gradients_of(module.policy), model, tolerance=0.1)
+    papers.loss(model, episodes, advantages, module.config.run_config, start=model).backward()
+    reference.assert_same_gradients(reference.gradients_of(module.model), model, tolerance=0.1)
     assert 1e-4 < metrics["parity/logprob_gap_mean"] < 0.05
-    assert {parameter.dtype for parameter in module.policy.parameters()} == {torch.float32}
+    assert {parameter.dtype for parameter in module.model.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "olmo3"])
@@ -48,13 +48,13 @@ def test_compiled_flex_gradients_on_a_gpu(kind, recompute, tiny_model):
 def test_a_masked_logprob_changes_nothing_even_as_nan(setting):
     folder, _, episodes, advantages = setting
     module = build(folder, objective={"kl_coef": 0.1})
-    before = run(module, episodes, advantages), reference.gradients_of(module.policy)
+    before = run(module, episodes, advantages), reference.gradients_of(module.model)
     masked = [episode for episode in episodes if episode.sequences[0].tool_mask is not None]
     assert masked
     for episode in masked:
         episode.sequences[0].logprobs[episode.sequences[0].tool_mask == 0] = np.nan
     assert run(module, episodes, advantages) == before[0]
-    torch.testing.assert_close(reference.gradients_of(module.policy), before[1], atol=0, rtol=0)
+    torch.testing.assert_close(reference.gradients_of(module.model), before[1], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("fault", ["empty", "nan"])
@@ -73,10 +73,10 @@ def test_a_step_that_cannot_be_taken_leaves_weights_and_optimizer_untouched(faul
 def test_an_update_of_one_millionth_is_not_lost_to_rounding(precision, setting):
     folder, _, episodes, advantages = setting
     module = build(folder, TrainerSizing(precision=precision))
-    before = copy.deepcopy(module.policy.state_dict())
+    before = copy.deepcopy(module.model.state_dict())
     run(module, episodes, advantages)
     module.apply_gradients(1e-6)
-    for name, weight in module.policy.state_dict().items():
+    for name, weight in module.model.state_dict().items():
         assert (weight - before[name]).abs().median() == pytest.approx(1e-6, rel=0.1), name
 
 
@@ -91,7 +91,7 @@ def test_updates_equal_torchs_own_even_when_state_was_read_first(name, setting):
         run(module, episodes, advantages)
         norm = module.apply_gradients(1e-3)["optim/grad_norm"]
         optimizer.zero_grad()
-        papers.loss(model, episodes, advantages, module.config).backward()
+        papers.loss(model, episodes, advantages, module.config.run_config).backward()
         assert (
             0.5
             < norm
@@ -100,7 +100,7 @@ def test_updates_equal_torchs_own_even_when_state_was_read_first(name, setting):
             )
         )
         optimizer.step()
-    ours = reference.weights_of(module.policy, torch.float64)
+    ours = reference.weights_of(module.model, torch.float64)
     torch.testing.assert_close(ours, dict(model.named_parameters()), atol=2e-6, rtol=0)
 
 
@@ -132,6 +132,7 @@ def test_an_offloaded_optimizer_takes_the_same_steps_and_has_the_same_state(
 )
 def test_schedules(schedule, rates):
     config = OptimConfig(lr=1, warmup_steps=2, schedule=schedule)
-    assert [learning_rate(config, step, 5) for step in range(1, 6)] == pytest.approx(
+    scheduler = StepScheduler(shape=config.schedule, warmup=config.warmup_steps)
+    assert [scheduler.get_lr(config.lr, step, 5) for step in range(1, 6)] == pytest.approx(
         [0.5, 1, *rates]
     )
