@@ -22,7 +22,7 @@ from open_rl.envs.settings import EnvSettings
 from open_rl.errors import ConfigError, refuse_bad_rows
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import open_teacher
-from open_rl.rewards.routing import AUTO, Reward, resolve_rewards, unjudgeable
+from open_rl.rewards.routing import AUTO, Reward, resolve_rewards, unjudgeable, unused_rewards
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.episode_runner import EpisodeRunner
 from open_rl.run.preflight.episodes import try_episodes

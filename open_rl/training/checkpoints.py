@@ -20,7 +20,6 @@ from olmo_core.distributed.utils import barrier
 from olmo_core.train import Checkpointer
 from torch.distributed.checkpoint import CheckpointException
 
-from open_rl.cluster.memory import free_host_bytes
 from open_rl.cluster.ranks import is_rank_zero, on_rank_zero
 from open_rl.errors import StorageError
 from open_rl.storage.copies import writing_to

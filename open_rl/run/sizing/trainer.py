@@ -14,7 +14,6 @@ from open_rl.errors import ConfigError
 from open_rl.model.constants import BUCKET_BYTES
 from open_rl.packing.bin_packing import PACK_COST_TOKENS
 from open_rl.packing.packs import TILE
-from open_rl.run.plan import Plan
 from open_rl.run.sizing.memory import (
     OWN_SHARE,
     Gpu,

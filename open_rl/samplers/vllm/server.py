@@ -119,7 +119,7 @@ def start_server(
         options["hf-config-path"] = folder = logs.absolute() / "vllm-config"
         write_atomically(folder / "config.json", json.dumps(model.corrected_config, indent=2))
     if settings.trains:
-        # The actor starts from noise, so the first parity check also proves that every weight arrives.
+        # The actor starts from noise, so the first parity check proves that every weight arrives.
         options["load-format"] = "dummy"
     if settings.transfer == "ipc":
         env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA IPC handles travel pickled.

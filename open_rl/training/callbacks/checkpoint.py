@@ -23,9 +23,9 @@ from olmo_core.train import MetricMergeStrategy, ReduceType
 from olmo_core.train.callbacks import CheckpointerCallback
 from olmo_core.utils import flatten_dict
 
+from open_rl.cluster.memory import free_host_bytes
 from open_rl.cluster.ranks import on_rank_zero, ranks_can_act_together
 from open_rl.errors import OpenRLError, StorageError
-from open_rl.run.sizing.memory import free_host_bytes
 from open_rl.storage.exports import Exporter
 from open_rl.storage.saved_rollouts import free_disk_space
 from open_rl.system.terminal import say
