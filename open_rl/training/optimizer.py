@@ -46,7 +46,7 @@ class Optimizer:
             self._offloaded = OffloadedAdamW(self._optimizer, parameter.device)
 
     def _create_state_by_a_step(self) -> None:
-        """Take a step that moves no weight, and zero the state so that the step is not counted."""
+        """Take a step with no gradient and a rate of 0, and then set its count back to 0."""
         rates = [group["lr"] for group in self.param_groups]
         for group in self.param_groups:
             group["lr"] = group["lr"] * 0
@@ -57,8 +57,8 @@ class Optimizer:
         for group, rate in zip(self.param_groups, rates, strict=True):
             group["lr"] = rate
         for state in self.state().values():
-            for tensor in state.values():
-                tensor.zero_()
+            if "step" in state:
+                state["step"].zero_()
 
     def state(self) -> dict[str, dict[str, Any]]:
         """Return the live tensors of each parameter. Loading into them restores the optimizer."""

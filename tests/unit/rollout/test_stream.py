@@ -173,9 +173,9 @@ def test_concurrency_fits_the_cache_and_grows_when_replies_prove_short():
     cold, warm = Scripted(), Scripted()
 
     async def first_tick():
-        stream = cold.stream(config, 9, tokens=room)
-        await ticks(3)
-        del stream
+        step = asyncio.create_task(cold.stream(config, 9, tokens=room).next_step(StreamState()))
+        await ticks(4)
+        step.cancel()
 
     asyncio.run(first_tick())
     train(warm, config, 9, tokens=room)
