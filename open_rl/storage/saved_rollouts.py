@@ -168,6 +168,14 @@ def _records(step: int, number: int, group: Group) -> Iterator[dict[str, Any]]:
             ]
             record |= {"messages": episode.text.messages, "limit": episode.limit, "forks": forks}
             record["turns"] = len(episode.turns)
+            record["turn_details"] = [
+                {
+                    "reply_ids": turn.reply_ids.tolist(),
+                    "reward": turn.reward,
+                    "truncated": turn.truncated,
+                }
+                for turn in episode.turns
+            ]
         if episode.status:
             record |= {"status": episode.status, "advantage": episode.advantage}
         yield record
@@ -202,12 +210,26 @@ def _add_record(groups: dict[int, Group], record: dict[str, Any]) -> None:
     episode.status, episode.advantage = record.get("status"), record.get("advantage")
     # A single-turn episode is saved without `limit`, since it can only hit the token limit.
     episode.limit = record.get("limit") or ("tokens" if record["truncated"] else None)
-    # A record does not say where each turn ends, so only `sequences` gets the tokens back.
-    turns = record.get("turns", sum(m["role"] == "assistant" for m in messages) or 1)
-    episode.turns = [Turn.of((), (), tuple(record["policy_versions"]))] * turns
+    episode.turns = _turns(record)
     episode.sequences += [_episode(fork).sequences[0] for fork in record.get("forks", [])]
     episode.text.prompt = record.get("prompt") if group.episodes else None
     group.episodes.append(episode)
+
+
+def _turns(record: dict[str, Any]) -> list[Turn]:
+    """Return the turns without their signals, which come back in the episode's sequences."""
+    details = record.get("turn_details", [record | {"reward": 0.0}])
+    if "messages" in record and "turn_details" not in record:
+        # Files from before 0.8.0 say only how many turns there were.
+        written = sum(message["role"] == "assistant" for message in record["messages"])
+        details = [{"reply_ids": [], "truncated": False, "reward": 0.0}] * record.get(
+            "turns", written or 1
+        )
+    versions = tuple(record["policy_versions"])
+    return [
+        Turn(np.array(turn["reply_ids"], np.int32), {}, versions, turn["truncated"], turn["reward"])
+        for turn in details
+    ]
 
 
 def _episode(saved: dict[str, Any]) -> Episode:
