@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from open_rl.config import EvalConfig
 from open_rl.errors import ActorError
 from open_rl.rollout.group_runner import GroupRunner
 from open_rl.rollout.metrics import eval_metrics
@@ -15,14 +16,13 @@ from open_rl.types import Group, Task
 
 @dataclass
 class Evaluator:
-    """Keeps nothing between evaluations. `tell` shows the user a notice."""
+    """Runs one group for each task of `sets`, and keeps nothing between evaluations."""
 
     group_runner: GroupRunner
     sets: dict[str, list[Task]]
-    pass_reward: float
+    config: EvalConfig
     seed: int
-    retry_seconds: float
-    tell: Callable[[str], None]
+    new_retries: Callable[[GroupRunner, list[Task]], Retries]
     saver: RolloutSaver | None
 
     async def evaluate(self) -> tuple[int, dict[str, float]]:
@@ -41,14 +41,14 @@ class Evaluator:
             if self.saver:
                 rows = dict(enumerate(groups))
                 await asyncio.to_thread(self.saver.save_evaluation, name, version, rows)
-            metrics |= eval_metrics(groups, self.pass_reward, f"eval/{name}/")
+            metrics |= eval_metrics(groups, self.config.pass_reward, f"eval/{name}/")
         if self.group_runner.deterministic:
             sampler.forget_prefixes()  # A run that resumes here would not have them cached.
         return version, metrics
 
     async def _run_sets(self) -> dict[str, list[Group]]:
         runner, tasks = self.group_runner, [task for tasks in self.sets.values() for task in tasks]
-        retries = Retries(runner, tasks, self.retry_seconds, self.tell)
+        retries = self.new_retries(runner, tasks)
 
         async def with_retries(job: asyncio.Task[Group]) -> Group:
             group = await job

@@ -48,11 +48,9 @@ def build_service(
     runner = new_runner(sampling, plan.train_limits, rollout.samples_per_prompt)
     reserved = peak_model_bytes(plan)
     saver = RolloutSaver(saved, rollout.save_every, reserved, notices.tell) if saved else None
-    evaluator = Evaluator(
-        new_runner(_eval_sampling(plan), plan.eval_limits, config.eval.samples_per_prompt),
-        *(plan.eval, config.eval.pass_reward, config.seed),
-        *(rollout.retry_seconds, notices.tell, saver),
-    )
+    eval_runner = new_runner(_eval_sampling(plan), plan.eval_limits, config.eval.samples_per_prompt)
+    new_retries = partial(Retries, seconds=rollout.retry_seconds, tell=notices.tell)
+    evaluator = Evaluator(eval_runner, plan.eval, config.eval, config.seed, new_retries, saver)
     stream = build_stream(config, runner, plan.train, plan.order(), notices.tell)
     packer = StepPacker(config.objective, sizing.trainer.pack_length, sizing.trainer.compile)
     return RolloutService(stream, evaluator, packer, build_empty_steps(config), notices, saver)
@@ -68,8 +66,17 @@ def build_stream(
     rollout, objective = config.rollout, config.objective
     retries = Retries(runner, tasks, rollout.retry_seconds, tell, objective.uses_rewards)
     selects = partial(select, objective=objective, drop_equal_rewards=config.drops_equal_rewards)
-    run = (config.steps, config.seed, config.curriculum)
-    return RolloutStream(runner, tasks, order, rollout, selects, retries, *run)
+    return RolloutStream(
+        runner,
+        tasks,
+        order,
+        rollout,
+        selects,
+        retries,
+        config.steps,
+        config.seed,
+        config.curriculum,
+    )
 
 
 def build_empty_steps(config: Config) -> EmptySteps:
@@ -83,10 +90,16 @@ def build_empty_steps(config: Config) -> EmptySteps:
 
 
 def server_settings(plan: Plan, sizing: Sizing) -> ServerSettings:
-    config = plan.config
     return ServerSettings(
-        *(plan.model, sizing.actor, sizing.placement, sizing.trainer.precision, sizing.transfer),
-        *(bool(plan.train), config.seed, config.resources.tensor_parallel, config.actor.vllm_args),
+        plan.model,
+        sizing.actor,
+        sizing.placement,
+        sizing.trainer.precision,
+        sizing.transfer,
+        trains=bool(plan.train),
+        seed=plan.config.seed,
+        tensor_parallel=plan.config.resources.tensor_parallel,
+        extra_args=plan.config.actor.vllm_args,
     )
 
 
@@ -100,20 +113,18 @@ def _build_sampler(
         remembered = sizing.actor.kv_cache_tokens // 2 if plan.config.interactive else 0
         device, precision = sizing.trainer.device, sizing.trainer.precision
         return EmbeddedSampler(plan.model, device, precision, remembered), 1
-    start, trains = (
-        partial(start_server, server_settings(plan, sizing), nodes, logs),
-        bool(plan.train),
-    )
+    start = partial(start_server, server_settings(plan, sizing), nodes, logs)
     starts = [partial(start, number) for number in range(len(sizing.placement.actors))]
     starts = starts or [partial(users_server, url) for url in plan.config.actor.urls]
     # Each reply in flight holds a connection, and the usual limit is 1,024 open files.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
-    actor = plan.config.actor
-    return ActorPool(starts, actor, sizing.transfer, preloaded=not trains, checked=trains), len(
-        starts
+    trains = bool(plan.train)
+    pool = ActorPool(
+        starts, plan.config.actor, sizing.transfer, preloaded=not trains, checked=trains
     )
+    return pool, len(starts)
 
 
 def _eval_sampling(plan: Plan) -> Sampling:

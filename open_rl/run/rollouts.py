@@ -60,11 +60,10 @@ class Rollouts(RolloutClient):
                 private = stack.enter_context(private_folder())
                 nodes = [replace(self._nodes[0], private=str(private)), *self._nodes[1:]]
                 arguments = (self._plan, self._sizing, nodes, self._logs, self._saved)
-                target, transfer = (
-                    "open_rl.run.rollout_parts:build_service",
-                    self._transfer(private, stack),
+                transfer = self._transfer(private, stack)
+                self.process.start(
+                    "open_rl.run.rollout_parts:build_service", *arguments, transfer=transfer
                 )
-                self.process.start(target, *arguments, transfer=transfer)
                 stack.callback(self.process.close)
             self._stack = stack.pop_all()
         return self

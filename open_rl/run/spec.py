@@ -52,20 +52,16 @@ def make_spec(
     limits = _limits(config, model, train, rollout.max_tokens)
     eval_limits = _limits(config, model, evaluated, config.eval_max_tokens)
     if config.supervised:
-        longest, tasks = (
-            max(map(task_length, [*train, *evaluated])),
-            config.sft.conversations_per_step,
-        )
-        sizes = (longest, 0, tasks * longest, tasks, 0)
+        tasks = config.sft.conversations_per_step
+        trained = task_tokens = max(map(task_length, [*train, *evaluated]))
+        sampled = prompt = 0
     else:
-        longest, tasks = (
-            limits.prompt_tokens + limits.tokens if train else 0,
-            rollout.prompts_per_step,
-        )
+        tasks = rollout.prompts_per_step
+        trained = limits.prompt_tokens + limits.tokens if train else 0
+        task_tokens = trained + (rollout.samples_per_prompt - 1) * rollout.max_tokens
         sampled = eval_limits.prompt_tokens + eval_limits.tokens if evals else 0
-        group = longest + (rollout.samples_per_prompt - 1) * rollout.max_tokens
         prompt = round(fmean([len(task.prompt_ids) for task in train] or [0]))
-        sizes = (longest, sampled, tasks * group, tasks, prompt)
+    sizes = (trained, sampled, tasks * task_tokens, tasks, prompt)
     return RunSpec(config, model, teacher, len(train), list(evals), limits, eval_limits, *sizes)
 
 

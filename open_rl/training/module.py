@@ -50,7 +50,7 @@ class GRPOTrainModule(TrainModule):
         if isinstance(config, Config):
             config = GRPOTrainModuleConfig.from_config(config)
         limit_gpu_memory(sizing.memory_limit)
-        builder, teacher_coef = self._builder_class(config, sizing), 0.0
+        builder = self._builder_class(config, sizing)
         self.config, self.sizing = config, builder.sizing
         self.compute_dtype: torch.dtype = getattr(torch, self.sizing.precision)
         self.model = builder.build(source, trained=True)
@@ -60,12 +60,10 @@ class GRPOTrainModule(TrainModule):
             start = self._without_adapters if config.lora else builder.build(source, trained=False)
             self._frozen["reference_logprobs"] = start
         if config.teacher:
-            teacher, teacher_coef = (
-                teacher or open_teacher(config.teacher, source),
-                config.teacher.coef,
-            )
+            teacher = teacher or open_teacher(config.teacher, source)
             with as_teacher():
                 self._frozen["teacher_logprobs"] = builder.build(teacher, trained=False)
+        teacher_coef = config.teacher.coef if config.teacher else 0.0
         self._loss = Loss(config.objective, config.max_tokens, teacher_coef)
         offload = self.sizing.offload_optimizer
         self.optimizer = Optimizer(self.model, config.optim, config.max_grad_norm, offload)
