@@ -47,7 +47,7 @@ class Task:
 
 @dataclass(slots=True)
 class Score:
-    """The verdict on one episode. A reward of None abstains, so the episode is not trained."""
+    """The verdict on one episode. An episode whose `reward` is None is said to abstain."""
 
     reward: float | None = None
     # The unweighted value of each reward, by its name.
@@ -67,11 +67,11 @@ class Score:
 
 @dataclass(slots=True)
 class Turn:
-    """One reply from a sampler. `reply_ids` has shape [tokens], and includes any stop token."""
+    """One output of a sampler. `reply_ids` has shape [tokens], and includes any stop token."""
 
     reply_ids: np.ndarray
     signals: Signals
-    # The oldest and the newest version of the weights that sampled these tokens.
+    # The oldest and the newest version of the weights that sampled it or cached its context.
     policy_versions: tuple[int, int] = (0, 0)
     # The turn ended at a limit on tokens, and not at a stop token.
     truncated: bool = False
@@ -148,7 +148,8 @@ class Episode:
     extend the tokens so far, as when a template drops old reasoning. Each later one is a *fork*.
 
     :param prompt_ids: The prompt, of shape [prompt tokens].
-    :param reply_ids: Tokens that already follow the prompt, of shape [tokens]. They are one turn.
+    :param reply_ids: Tokens that already follow the prompt, of shape [tokens]. They count as one
+        turn, even if they include tool output.
     :param logprobs: The sampler's logprob of each of `reply_ids`.
     :param tool_mask: 1 for each of `reply_ids` that the model wrote, and 0 for the others.
     """
@@ -197,6 +198,7 @@ class Episode:
 
     @property
     def truncated(self) -> bool:
+        """Whether any limit, on tokens, turns or time, ended the episode."""
         return self.limit is not None
 
     @property
@@ -212,6 +214,7 @@ class Episode:
 
     @property
     def trained_tokens(self) -> int:
+        """The number of tokens that the loss covers if the episode is trained."""
         return sum(int(sequence.trained.sum()) for sequence in self.sequences)
 
     @property

@@ -145,9 +145,9 @@ class _RecomputedTiles(torch.autograd.Function):
 class FlexKernel:
     """Runs FlexAttention with a block mask that is derived from the trees. It needs a padded pack.
 
-    FlexAttention skips an empty tile, evaluates the mask in a partial tile, and needs no mask in a
-    full tile. The extremes of `subtree_ends` and of the positions in each tile tell which kind it
-    is, so the mask never has to be evaluated for every pair of tokens.
+    A mask block is one tile of queries by one tile of keys. FlexAttention skips an empty block,
+    evaluates the mask in a partial one, and needs no mask in a full one. The extremes of
+    `subtree_ends` and of the positions in each tile tell the kind, without testing every pair.
     """
 
     def __init__(self, pack: PackedBatch, window: int | None, device: torch.device) -> None:

@@ -34,7 +34,7 @@ def standardised(rewards: np.ndarray) -> np.ndarray:
 
 
 def batch_normalised(rewards: np.ndarray, step_rewards: np.ndarray) -> np.ndarray:
-    """Subtract the group's mean and divide by the standard deviation of the step's rewards."""
+    """Subtract the group's mean, and divide by the deviation over the step's trained groups."""
     spread = step_rewards.std(ddof=1) if len(step_rewards) > 1 else 0.0
     return centred(rewards) / (spread + _STD_EPSILON)
 
@@ -59,6 +59,7 @@ _BUILTINS: dict[str, Callable[..., np.ndarray]] = {
 def select(group: Group, objective: ObjectiveConfig, drop_equal_rewards: bool) -> bool:
     """Set the status of each episode of a group, and return whether any of them is trained.
 
+    An episode that an env began with another problem than most of its group loses its reward.
     An episode is not trained if it "abstained" (it has no reward), if its group has
     "equal_rewards", or if it was "truncated" under `objective.mask_truncated`. An objective that
     uses no rewards does train an episode without one, unless the episode failed or is empty.

@@ -29,8 +29,8 @@ _TOKEN_INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "entropy", "len
 _RESERVED_METRICS = {"total", "policy", "kl", "teacher_kl", "entropy", "capped_fraction"}
 
 # Each estimator of the KL to the reference model takes `log_q`, the reference's logprob minus the
-# policy's, and the token's importance weight. The weight carries the gradient of the sampling
-# distribution itself. Without the weight, the gradient of k1 would average to 0.
+# policy's, and `weight`, the policy's probability over the sampler's after any cap or mask. The
+# weight has the policy's gradient, without which the gradient of k1 would average to 0.
 _KL_ESTIMATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "k1": lambda log_q, weight: -log_q * weight,
     "k2": lambda log_q, _: log_q.square() / 2,
@@ -93,7 +93,7 @@ class Loss:
         return trained / np.maximum(divisors[self._objective.normaliser], 1)
 
     def __call__(self, tokens: Tokens) -> dict[str, Tensor]:
-        """Return each token's unweighted loss under "total", and each metric under its name."""
+        """Return each token's loss before the normaliser under "total", and each metric by name."""
         objective, logprobs = self._objective, tokens.logprobs
         terms, advantages = {"entropy": tokens.entropy}, tokens.advantages
         if tokens.teacher_logprobs is not None:
@@ -138,7 +138,7 @@ class Loss:
         if objective.correction_level == "sequence":
             assert tokens.episode_log_ratios is not None
             log_ratios = tokens.episode_log_ratios
-        # A ratio to the sampler is already the importance weight, and `max_ratio` has truncated it.
+        # A ratio to the sampler is already the importance weight, and `max_ratio` has capped it.
         # In that case the factor is 1, or 0 where the token is masked.
         in_ratio, cap = objective.ratio_to == "sampler", objective.max_importance_weight
         weight = _exp(log_ratios[:, 0 if in_ratio else 1])

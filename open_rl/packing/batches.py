@@ -9,7 +9,7 @@ import numpy as np
 from open_rl.packing.packs import PackedBatch, empty_pack, pack_sequences, padded
 from open_rl.types import Episode
 
-# Attending to this many keys, about six times a hidden size, costs as much as the rest of a layer.
+# Attending to this many keys costs about as much as the rest of one token's forward pass.
 _KEYS_PER_TOKEN = 16384
 
 
@@ -18,8 +18,7 @@ class Minibatch(NamedTuple):
 
     # The indices of this minibatch's packs in `RankBatch["packs"]`.
     packs: range
-    # The trained tokens of each episode of the step, over all ranks, or 0 if it is not trained
-    # here.
+    # Each episode's trained tokens over all ranks, or 0 if it is in another minibatch.
     token_counts: np.ndarray
     # Whether the sequences of some episode lie in more than one pack.
     splits_episodes: bool

@@ -167,8 +167,8 @@ def _link_trees(pack: PackedBatch) -> None:
     """
     positions, ends, parents = pack.position_ids, pack.subtree_ends, pack.parents
     np.copyto(parents, np.arange(-1, len(parents) - 1), where=positions > 0)
-    forks = np.flatnonzero((positions[1:] != positions[:-1] + 1) & (positions[1:] > 0)) + 1
-    starts = np.union1d(document_boundaries(pack.attention_masks), forks)
+    jumps = np.flatnonzero((positions[1:] != positions[:-1] + 1) & (positions[1:] > 0)) + 1
+    starts = np.union1d(document_boundaries(pack.attention_masks), jumps)
     # Each entry of the path is a run's start, its stop, and the depth of its first token.
     path: list[tuple[int, int, int]] = []
     # The extra depth of 0 acts as one more root, which closes the last document.

@@ -68,6 +68,7 @@ class Scorer:
         messages = [
             e.text.messages or [{"role": "assistant", "content": e.completion}] for e in episodes
         ]
+        # This is the version that began the group, which can lag behind the trainer's step.
         step = next((episode.policy_versions[0] for episode in episodes if episode.turns), 0)
         extra = {name for episode in episodes for name in episode.score.extra}
         return {

@@ -1,4 +1,4 @@
-"""Decides what a series of steps with nothing to train on means: a solved task, or a fault."""
+"""Decides what a series of steps with nothing to train on means: solved data, or a fault."""
 
 from open_rl.errors import NoSignalError
 from open_rl.rollout.stream import StepGroups
@@ -8,8 +8,9 @@ from open_rl.types import Group
 class EmptySteps:
     """Counts the steps in a row that train nothing, and acts once there are `limit` of them.
 
-    The task is solved if their replies reach the reward `goal`. In that case each reward named in
-    `must_be_positive` must also be above 0.
+    The training set is solved if every group of those steps passes. A group passes if most of its
+    episodes have a reward, and each of those reaches both `goal` and its dataset's best so far, is
+    not `wrong`, and is above 0 on each reward in `must_be_positive`.
     """
 
     def __init__(self, limit: int, goal: float, must_be_positive: set[str]) -> None:
@@ -19,7 +20,7 @@ class EmptySteps:
         self._empty = self._solved = 0
 
     def note(self, groups: StepGroups, metrics: dict[str, float]) -> str | None:
-        """Return why the task counts as solved, if it does. Raise if it teaches nothing."""
+        """Return why the training set is solved, if it is. Raise if it teaches nothing."""
         everything = groups.by_draw.values()
         for group in everything:
             known = self._full_rewards.get(group.task.dataset, self._goal)
@@ -32,18 +33,17 @@ class EmptySteps:
             return None
         if self._solved >= self._limit:
             return f"every reply of the last {self._solved} steps earned the full reward"
-        if solved:  # The next steps will show whether the task stays solved.
+        if solved:  # The next steps will show whether the data stays solved.
             return None
         errors = (episode.score.error for group in everything for episode in group.episodes)
         error = next(filter(None, errors), None)
         raise NoSignalError(
-            f"for {self._empty} steps (rollout.max_empty_steps), no group had rewards that "
-            f"differ, so there is nothing to learn from. In the last, {self._cause(metrics)}."
+            f"for {self._empty} steps (rollout.max_empty_steps), no episode was left to "
+            f"train on, so there is nothing to learn from. In the last, {self._cause(metrics)}."
             + (f" One reward error was: {error}" if error else "")
         )
 
     def _passes(self, group: Group) -> bool:
-        """Return whether most replies were judged, and each of those has the full reward."""
         scores = [episode.score for episode in group.episodes if episode.score.reward is not None]
         parts = (score.parts.get(name) for score in scores for name in self._must_be_positive)
         return (

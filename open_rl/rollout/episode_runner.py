@@ -22,7 +22,7 @@ from open_rl.model.source import ModelSource
 from open_rl.rollout.turns import TOKEN_KEYS, EpisodeLimits, Generate, TurnSampler
 from open_rl.types import Conversation, Episode, Message, Task, Turn
 
-# An episode begins at most this often, if crashes keep taking env state that cannot be replayed.
+# The most attempts at an episode whose env worker crashes and whose state cannot be replayed.
 _MAX_STARTS = 5
 
 
@@ -104,7 +104,7 @@ class EpisodeRunner:
             score.reward = sum(earned, 0.0) if self._has_env or any(earned) else None
         elif episode.limit and score.reward is None:
             score.reward = (
-                0.0  # If it abstained, running past a limit would cost the policy nothing.
+                0.0  # With None, the policy could avoid a bad reward by running past a limit.
             )
         if not episode.turns:  # The policy never acted, so the episode must abstain.
             score.timed_out = episode.limit == "time"

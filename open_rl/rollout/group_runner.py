@@ -15,7 +15,7 @@ from open_rl.rollout.turns import EpisodeLimits
 from open_rl.samplers.base import ActorAffinity, Sampler, Sampling
 from open_rl.types import Episode, Group, Task, Turn
 
-# The expected length of a reply is a running mean over about this many of the latest replies.
+# The KV cache that an episode is expected to hold is a running mean over about this many episodes.
 _RECENT_REPLIES = 160
 
 
@@ -68,7 +68,7 @@ class GroupRunner:
     async def _run_episode(
         self, task: Task, seed: int, tokens: int, affinity: ActorAffinity
     ) -> Episode:
-        """Run one episode. While it waits for a tool, it keeps its `tokens` but not its request."""
+        """Run one episode. During a tool call, the budget counts its `tokens` but no request."""
         turns = 0
 
         async def generate(context: np.ndarray, limit: int, stop_ids: tuple[int, ...]) -> Turn:
@@ -99,8 +99,8 @@ class GroupRunner:
 
     def _learn_lengths(self, lengths: np.ndarray, turns: float) -> None:
         """Update the estimate of the KV cache that one episode holds, from a group's lengths L."""
-        # Long replies stay longer, so a reply in flight holds E[L^2] / 2E[L] tokens on average.
-        # Replies that start together peak at E[L], but waits between turns soon spread them out.
+        # Long replies stay longer, so a reply in flight holds E[L^2] / (2 E[L]) tokens on average.
+        # Single turns start together and peak at E[L]. Many turns spread out, to about 0.6 E[L].
         together = (0.6 + 0.4 / max(1, turns)) * lengths.mean()
         held = max(together, (lengths**2).sum() / (2 * lengths.sum()))
         self._evidence = min(self._evidence + len(lengths), max(_RECENT_REPLIES, len(lengths)))

@@ -17,25 +17,24 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _CLOSE_SECONDS = 12
+# A number of seconds, and the key of the config that sets it.
+Timeout = tuple[float, str]
 
 
 class RolloutProcess:
     """Calls the methods of a `RolloutService` in another process, and watches its progress.
 
-    A wait fails once nothing has been sampled or scored for `stall_seconds`. The limit is
-    `start_seconds` while the sampler starts, and `update_seconds` during a weight update.
+    A wait fails once nothing has been sampled or scored for the time `stall`. The limit is `start`
+    while the sampler starts, and `update` during a weight update.
     """
 
-    def __init__(
-        self, log: Path, stall_seconds: float, start_seconds: float, update_seconds: float
-    ) -> None:
-        self._log, self._stall_seconds = log, stall_seconds
-        self._start_seconds, self._update_seconds = start_seconds, update_seconds
+    def __init__(self, log: Path, stall: Timeout, start: Timeout, update: Timeout) -> None:
+        self._log, self._stall, self._start, self._update = log, stall, start, update
         # Once this returns True, any wait raises Stopped.
         self.stopping: Callable[[], bool] = lambda: False
         self._report: Future[Any] | None = None
         self._progress: list[int] = []
-        self._losses = 0
+        self._failures_logged = 0
         self.begin_wait()
 
     def start(self, target: str, *args: Any, transfer: Callable[..., float]) -> None:
@@ -80,19 +79,19 @@ class RolloutProcess:
 
     def result(self, call: Future[Any]) -> Any:
         """Return the result of a call in a weight update, while the other ranks are blocked."""
-        while not self.poll(call, timeout=min(self._stall_seconds, self._update_seconds)):
+        while not self.poll(call, timeout=self._update):
             pass
         return call.result()
 
     def poll_startup(self) -> bool:
         """Wait a moment for the sampler to start, and return whether it has."""
-        while self._startup and self.poll(self._startup[0], timeout=self._start_seconds):
+        while self._startup and self.poll(self._startup[0], timeout=self._start):
             del self._startup[0]
             self.begin_wait()
         return not self._startup
 
     def poll(
-        self, call: Future[Any], wake_on: Future[Any] | None = None, timeout: float | None = None
+        self, call: Future[Any], wake_on: Future[Any] | None = None, timeout: Timeout | None = None
     ) -> bool:
         """Wait a moment for `call` or `wake_on`, and return whether `call` is done.
 
@@ -108,10 +107,10 @@ class RolloutProcess:
             self._report = None
         if self._worker.started.done() and not self._report:
             self._report, self._report_is_current = self._worker.submit("report"), True
-        timeout = timeout or self._stall_seconds
-        if not done and time.monotonic() - self._moved_at > timeout:
+        seconds, key = timeout or self._stall
+        if not done and time.monotonic() - self._moved_at > seconds:
             raise StallError(
-                f"nothing was sampled or scored for {timeout:g} s (rollout.stall_timeout), "
+                f"nothing was sampled or scored for {seconds:g} s ({key}), "
                 f"while the trainer waited. See {self._log}"
             )
         return done
@@ -121,7 +120,7 @@ class RolloutProcess:
             log.warning(notice)
         if progress != self._progress or health.starting:  # An actor's start has its own deadline.
             self._moved_at = time.monotonic()
-        for loss in health.losses[self._losses :]:
+        for loss in health.losses[self._failures_logged :]:
             log.warning("Replacing an actor: %s", loss)
-        self._progress, self._losses = progress, len(health.losses)
+        self._progress, self._failures_logged = progress, len(health.losses)
         self.health = health if self._report_is_current else Health()

@@ -12,6 +12,7 @@ from open_rl.rollout.group_runner import GroupRunner
 from open_rl.types import Group, Task
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
+# A probe runs a task again, to see whether an outage is over.
 # A probe can fail by chance, or take longer than the whole wait, so one failure proves little.
 _MIN_PROBES = 3
 # The user is told once this many groups in a row have got no reward.
@@ -36,8 +37,8 @@ class Retries:
     The group stays in flight meanwhile, so the stream stalls and an outage uses up no steps. A
     group that fails twice while others succeed has a fault of its own, and is given up.
 
-    With `needs_rewards`, a group whose rewards are all None also counts as failed, once its dataset
-    has had any. A reward function that catches its own errors returns None in an outage.
+    With `needs_rewards`, a group whose rewards are all None also fails, provided that an earlier
+    group of its dataset got a reward. A function that catches its errors gives None in an outage.
     """
 
     def __init__(

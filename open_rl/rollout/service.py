@@ -32,7 +32,7 @@ class Step:
     batch: RankBatch
     metrics: dict[str, float]
     state: StreamState
-    # The reason why the task counts as solved, if it does.
+    # If the training set is solved, so that the run should end early, this says why.
     solved: str | None
     notices: list[str]
 
@@ -49,7 +49,7 @@ class RolloutService:
     def __post_init__(self) -> None:
         self._runner = self.stream.group_runner
         sampler: Any = self._runner.sampler
-        # The trainer calls these methods of the sampler directly.
+        # These sampler methods are exposed to the trainer, which calls them through RolloutProcess.
         self.pause, self.load_weights = sampler.pause, sampler.load_weights
         self.close = sampler.close
         if isinstance(sampler, ActorPool):
@@ -73,7 +73,7 @@ class RolloutService:
     async def resume(self, version: int) -> float:
         """Finish a weight update, and return the seconds for which sampling paused."""
         paused = await self._runner.sampler.resume(version)
-        # A deterministic stream waits for `next_step`, to share no batch with an evaluation.
+        # A deterministic stream waits, since decoding beside an evaluation would change its bits.
         if not self._runner.deterministic:
             self.stream.wake()
         return paused

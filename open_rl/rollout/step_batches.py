@@ -21,8 +21,8 @@ class StepPacker:
         """Give each trained episode its advantage, and pack those episodes in the groups' order."""
         if trained := Advantages(self.objective).assign(groups):
             return self.pack(trained, ranks, self.objective.minibatches)
-        # A broken sampler earns equal rewards, so a step with nothing to train must still measure
-        # parity. It packs one group and counts no tokens, which gives that group no weight.
+        # A broken sampler can give every reply the same reward, so an empty step still needs its
+        # parity check. It packs one group, with token counts of 0 so that nothing is trained.
         batches = self.pack(groups[0].episodes, ranks, self.objective.minibatches)
         for batch in batches:
             batch["token_counts"][:] = 0

@@ -1,7 +1,8 @@
 """Keeps the sampler working ahead of the trainer, within a bound on staleness.
 
 A *draw* is one prompt taken from the shuffled training data, and draws are numbered from 0. Each
-draw becomes one group. A finished group is *kept* if it has something to train, or else *dropped*.
+draw becomes one group, unless the curriculum has retired its task. A finished group is *kept* if it
+has something to train, or else *dropped*.
 """
 
 import asyncio
@@ -144,7 +145,7 @@ class RolloutStream:
             self.wake()
 
     def _unreplaced(self) -> int:
-        """Count the dropped groups beyond the `refill` bound. Each leaves a gap in the step."""
+        """Count the dropped groups beyond `refill` steps' worth. The step has that many fewer."""
         return max(0, len(self._dropped) - self.config.refill * self.config.prompts_per_step)
 
     def _has_room(self) -> bool:

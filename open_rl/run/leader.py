@@ -86,6 +86,7 @@ def _train(
             stack.enter_context(start_ranks(command, sizing.placement, nodes, run_dir.logs))
         # The actors start only after this, so that they get the group's NCCL settings.
         stack.enter_context(process_group(config.resources))
+        # The other ranks receive this in `follow_rank_zero`.
         on_rank_zero(lambda: (plan.without_tasks(), sizing, run_dir, pickled))
         return fit(plan, sizing, run_dir, callbacks, stop, nodes, exporter)
 

@@ -184,10 +184,8 @@ def _load(
         cause = f"the {config.task_noun} has {length:,} tokens, but {reason}"
         return BadRow(result.origin, cause, too_long=True)
 
-    rows, results = (
-        SourceRows(source.path, is_eval),
-        reader.read(source, "test" if is_eval else "train"),
-    )
+    rows = SourceRows(source.path, is_eval)
+    results = reader.read(source, "test" if is_eval else "train")
     rows.add(map(within_limit, with_progress(results, source.path, expected_rows(source))))
     return rows
 

@@ -60,6 +60,7 @@ def follow_rank_zero(resources: ResourcesConfig, callbacks: Mapping[str, Callbac
     """Run as a rank other than 0. Without `callbacks` of its own, it takes a copy of rank 0's."""
     try:
         with process_group(resources):
+            # Rank 0 broadcasts the job, or None if the run has already finished.
             if job := on_rank_zero(lambda: None):
                 (spec, sizing, run_dir, pickled), stop = job, StopRequest(deferred=True)
                 with stop.listening(), log_to_file(run_dir.logs / f"trainer-{get_rank()}.log"):

@@ -37,8 +37,8 @@ def build_service(
 ) -> RolloutService:
     """Return the service. It saves rollouts under `saved`, unless that is None."""
     config, rollout, notices = plan.config, plan.config.rollout, Notices()
-    sampler, actors = _build_sampler(plan, sizing, nodes, logs)
-    budget = CacheBudget(actors * sizing.actor.kv_cache_tokens, actors * sizing.actor.max_requests)
+    sampler, caches = _build_sampler(plan, sizing, nodes, logs)
+    budget = CacheBudget(caches * sizing.actor.kv_cache_tokens, caches * sizing.actor.max_requests)
     kind: Any = GroupRunner
     if sizing.backend == "embedded" and not rollout.max_staleness:
         most = config.env.max_episodes if config.interactive else sys.maxsize
@@ -82,7 +82,7 @@ def build_stream(
 def build_empty_steps(config: Config) -> EmptySteps:
     goal = config.curriculum.solved_reward if config.curriculum else None
     # A total of 1 may be for format alone, with no right answer. So unless the user has named the
-    # goal, each reward whose meaning is unknown must also be above 0.
+    # goal, the env's reward and each custom reward must also be above 0.
     is_named = goal is not None or "pass_reward" in config.eval.model_fields_set
     unknown = {r.label for r in config.reward if ":" in r.name and r.weight > 0} | {"env"}
     goal = config.eval.pass_reward if goal is None else goal
@@ -106,7 +106,7 @@ def server_settings(plan: Plan, sizing: Sizing) -> ServerSettings:
 def _build_sampler(
     plan: Plan, sizing: Sizing, nodes: list[Node], logs: Path
 ) -> tuple[Sampler, int]:
-    """Return the sampler, and the number of actors behind it."""
+    """Return the sampler, and its number of KV caches."""
     if sizing.backend == "embedded":
         from open_rl.samplers.embedded.sampler import EmbeddedSampler
 

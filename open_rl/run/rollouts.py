@@ -45,12 +45,13 @@ class Rollouts(RolloutClient):
         self._plan, self._sizing, self._nodes = plan, sizing, nodes or [Node()]
         self._logs, self._saved, config = Path(logs), Path(saved) if saved else None, plan.config
         allowed = [config.rollout.max_seconds, *(reward.timeout or 0 for reward in config.reward)]
-        stall = config.rollout.stall_timeout or max(_STALL_SECONDS, 2 * max(allowed))
+        seconds = config.rollout.stall_timeout or max(_STALL_SECONDS, 2 * max(allowed))
+        stall = (seconds, "rollout.stall_timeout")
+        start = max(stall, (config.actor.timeout, "actor.timeout"))
         # A stuck update must be named before the ranks that wait for it time out.
-        timeouts = (stall, max(stall, config.actor.timeout), 0.8 * config.resources.timeout)
-        super().__init__(
-            RolloutProcess(self._logs / "rollout.log", *timeouts), plan.steps_per_epoch
-        )
+        update = min(stall, (0.8 * config.resources.timeout, "80% of resources.timeout"))
+        process = RolloutProcess(self._logs / "rollout.log", stall, start, update)
+        super().__init__(process, plan.steps_per_epoch)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

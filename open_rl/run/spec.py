@@ -27,10 +27,10 @@ class RunSpec:
     eval_names: list[str]
     train_limits: EpisodeLimits
     eval_limits: EpisodeLimits
-    # These are the most tokens in one sequence that is trained, and in one that is only sampled.
+    # These are the most tokens in one training sequence, and in one evaluation sequence.
     longest_trained: int
     longest_evaluated: int
-    # A step has at most this many tokens, and takes this many tasks if none is dropped.
+    # A step has at most this many tokens, counting each prompt once, from this many tasks.
     step_tokens: int
     step_tasks: int
     # This is the mean length of a prompt that the samples of a group share.
@@ -66,7 +66,7 @@ def make_spec(
 
 
 def task_length(task: Task) -> int:
-    """Return the length of the task's prompt or, if it has a demonstration, of the longest fork."""
+    """Return the length of the task's prompt, or of its demonstration's longest sequence."""
     if task.demonstration is None:
         return len(task.prompt_ids)
     return max(len(s.prompt_ids) + len(s.reply_ids) for s in task.demonstration.sequences)

@@ -54,7 +54,7 @@ class Sampler(Protocol):
     A weight update is `pause`, then `load_weights` one or more times, then `resume`.
     """
 
-    # The number of training steps behind the weights that a new request would get.
+    # The version of the weights that a new request would get, which is the step that made them.
     version: int
 
     async def connect(self) -> None: ...
@@ -70,7 +70,7 @@ class Sampler(Protocol):
         """Sample one reply to `prompt_ids`, of shape [tokens]. A reply keeps its stop token."""
 
     async def pause(self) -> dict[str, int]:
-        """Begin an update. Return the number of devices of each actor in it, by the actor's id."""
+        """Pause for an update. Return the device count of each actor that will get it, by id."""
 
     async def load_weights(self, info: dict[str, Any]) -> bool:
         """Load the weights that `info` describes. Return False if an actor was lost meanwhile."""

@@ -113,9 +113,9 @@ class GRPOTrainModule(TrainModule):
         later = [minibatch for minibatch in later if minibatch.token_counts.any()]
         self._updates = [first, *later] * (objective.epochs if batch["token_counts"].any() else 1)
         self._step = self._runner(batch)
-        # Later minibatches are scored now, before the first update changes the weights.
+        # Compute later minibatches' old logprobs now, before an update changes the weights.
         for minibatch in later if objective.ratio_to == "trainer" else ():
-            self._step.score(minibatch)
+            self._step.record_logprobs(minibatch)
         self._metrics = self._step.run(first, backward=bool(first.token_counts.any()))
         self._metrics["tokens/trained"] = int(batch["token_counts"].sum())
         if objective.name != "sft":
@@ -127,7 +127,7 @@ class GRPOTrainModule(TrainModule):
         """Return the logprob gaps of `batch`, or of this step. Rank 0 gets those of all ranks."""
         runner = self._runner(batch) if batch else self._step
         if batch:
-            runner.score(*batch["minibatches"])
+            runner.record_logprobs(*batch["minibatches"])
         by_rank = gather_on_rank_zero(runner.token_gaps())
         return TokenGaps(*map(np.concatenate, zip(*by_rank, strict=True)))
 

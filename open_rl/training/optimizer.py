@@ -66,14 +66,14 @@ class Optimizer:
         return {name: state[p] for name, p in self._parameters.items() if p in state}
 
     def step(self, loss: float) -> float:
-        """Return the gradient's norm before clipping. If that is not finite, change nothing."""
+        """Clip and apply the gradient, unless it is not finite. Return its unclipped norm."""
         parameters = list(self._parameters.values())
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         total = get_full_tensor(torch.nn.utils.get_total_norm(gradients))
         if math.isfinite(norm := total.item()):
             if self._max_norm and norm > self._max_norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._max_norm, total)
-            if isinstance(self._optimizer, SkipStepOptimizer):  # It skips outliers of these two.
+            if isinstance(self._optimizer, SkipStepOptimizer):  # It skips a step with an outlier.
                 self._optimizer.latest_loss = total.new_tensor(loss)
                 self._optimizer.latest_grad_norm = total
             self.stepping = True

@@ -58,10 +58,10 @@ class StepRunner:
         self._failure: OpenRLError | None = None
 
     @torch.no_grad()
-    def score(self, minibatch: Minibatch) -> None:
+    def record_logprobs(self, minibatch: Minibatch) -> None:
         """Record the minibatch's gaps and old logprobs at the present weights."""
         for number in minibatch.packs:
-            self._score(number, minibatch)
+            self._forward(number, minibatch)
 
     def run(self, minibatch: Minibatch, *, backward: bool) -> dict[str, float]:
         """Compute the minibatch's loss, and any gradient. Return the metrics of all ranks."""
@@ -116,15 +116,15 @@ class StepRunner:
             for name, model in self._frozen.items():
                 if name not in fixed:
                     fixed[name], _ = model(pack, self._config.temperature)
-        tokens, episodes = self._score(number, minibatch)
+        tokens, episodes = self._forward(number, minibatch)
         if self._loss.by_sequence:
             totals = (
                 self._sum_by_episode(tokens, episodes) if episode_sums is None else episode_sums
             )
             tokens.episode_log_ratios = totals[to_device(episodes, self._device)]
         weight = to_device(weights[episodes], self._device).to(tokens.logprobs.dtype)
-        # The loss is differentiated apart from the policy, so that a user's surrogate cannot fail
-        # between two of FSDP's collectives.
+        # The backward pass has two stages: from the loss to the logprobs, and from there into the
+        # model. A failing surrogate then cannot leave other ranks stuck in an FSDP collective.
         outputs = (tokens.logprobs, tokens.entropy)
         leaves = [output.detach().requires_grad_(output.requires_grad) for output in outputs]
         tokens.logprobs, tokens.entropy = leaves
@@ -145,12 +145,12 @@ class StepRunner:
     def _differentiate(self, loss: Tensor) -> None:
         try:
             if torch.is_grad_enabled():
-                # The weights already cover all ranks, so undo FSDP's mean over them.
+                # The normaliser already counts all ranks' tokens, so undo FSDP's mean over ranks.
                 (loss * get_world_size()).backward()
         except RuntimeError as error:
             raise self._loss.surrogate.fault(f"failed in the backward pass: {error}") from None
 
-    def _score(self, number: int, minibatch: Minibatch) -> tuple[Tokens, np.ndarray]:
+    def _forward(self, number: int, minibatch: Minibatch) -> tuple[Tokens, np.ndarray]:
         """Run the policy on a pack. Return its trained tokens, and the episode index of each."""
         pack, fixed = self._batch["packs"][number], self._fixed[number]
         logprobs, entropy = self._policy(pack, self._config.temperature)
@@ -177,7 +177,7 @@ class StepRunner:
     def _sum_across_packs(self, minibatch: Minibatch) -> Tensor:
         """Add up log-ratios in an extra pass, since an episode's forks lie in several packs."""
         totals: Any = sum(
-            self._sum_by_episode(*self._score(number, minibatch)) for number in minibatch.packs
+            self._sum_by_episode(*self._forward(number, minibatch)) for number in minibatch.packs
         )
         if is_distributed():
             dist.all_reduce(totals)
@@ -189,6 +189,6 @@ def _pool_over_ranks(sums: dict[str, Tensor], total_weight: float) -> dict[str, 
     totals: dict[str, float] = defaultdict(float, total=0.0)
     own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
     for name, value in (pair for rank in all_gather_object(own) for pair in rank.items()):
-        # A constant normaliser's weights do not add up to 1, and all but the losses are means.
+        # "total" and "policy" keep the loss's scale. The rest become means, under any normaliser.
         totals[name] += value if name in ("total", "policy") else value / (total_weight or 1)
     return {f"loss/{name}": value for name, value in totals.items()}

@@ -143,7 +143,11 @@ def test_a_solved_task_ends_well(tiny_model, tmp_path):
     command = ("train", config, "rollout.max_empty_steps=2", "rollout.save_every=2")
     said = tiny.open_rl(*command).stdout
     assert tiny.open_rl(*command).stdout.startswith("Finished 4 steps")
-    assert "The task is solved" in said and "eval at step 4" in said and "Finished 4 steps" in said
+    assert (
+        "The training set is solved" in said
+        and "eval at step 4" in said
+        and "Finished 4 steps" in said
+    )
     assert json.loads((run / "hf/open_rl.json").read_text())["checkpoint"] == "step4"
     names = sorted(file.name for file in (run / "rollouts").glob("step*"))
     assert names == ["step_000002.gaps.npy", "step_000002.jsonl", "step_000004.jsonl"]

@@ -1,4 +1,4 @@
-"""Ends a run early, as a success, once the policy has solved its task."""
+"""Ends a run early, as a success, once the policy has solved its training set."""
 
 from typing import Any
 
@@ -19,5 +19,5 @@ class SolvedCallback(Callback):
     def post_train_batch(self) -> None:
         """Shorten the duration only now, since it also sets the step's learning rate."""
         if self._reason:
-            say(f"The task is solved, so step {self.step} is the last: {self._reason}.")
+            say(f"The training set is solved, so step {self.step} is the last: {self._reason}.")
             self.trainer.max_duration = Duration.steps(self.step)

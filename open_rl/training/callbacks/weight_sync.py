@@ -27,7 +27,7 @@ class WeightSyncCallback(Callback):
     :param rollouts: The run's `Rollouts`.
     """
 
-    priority: ClassVar[int] = 1  # An evaluation comes later, and so gets the new weights.
+    priority: ClassVar[int] = 1  # It runs before EvalCallback, which needs the new weights.
 
     rollouts: RolloutClient
 

@@ -134,7 +134,7 @@ def test_a_resumed_run_makes_up_for_an_evaluation_that_was_cut_short(evaluated, 
 @pytest.mark.parametrize("signal_came_first", [False, True])
 def test_a_stop_keeps_a_result_that_came_before_it(signal_came_first, monkeypatch):
     call, asked, logger = Future(), threading.Event(), Mock()
-    process = RolloutProcess(None, 9, 9, 9)
+    process = RolloutProcess(None, *[(9, "timeout")] * 3)
     process.stopping, process.submit, process.poll_startup = asked.is_set, lambda _: call, Mock()
     rollouts = RolloutClient(process, 9)
     monkeypatch.setattr(rollouts.publisher, "_send", Mock())
