@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from open_rl.config.objects import as_yaml_values
 from open_rl.config.root import YAML_VALUES, Config
-from open_rl.config.section import MAX_NESTING, Section
+from open_rl.config.section import MAX_CONFIG_DEPTH, Section
 from open_rl.errors import ConfigError, listing, nearest
 
 ConfigLike = str | Path | dict[str, Any] | Config
@@ -104,8 +104,8 @@ def _override(settings: Any, overrides: Sequence[str]) -> Any:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise ConfigError(f"{override!r}: an override is key=value, such as optim.lr=1e-6")
-        if key.count(".") >= MAX_NESTING:
-            raise ConfigError(f"{key:.60}...: nested deeper than {MAX_NESTING} levels")
+        if key.count(".") >= MAX_CONFIG_DEPTH:
+            raise ConfigError(f"{key:.60}...: nested deeper than {MAX_CONFIG_DEPTH} levels")
         # A plain value stays text until its key's type is known, so `run_dir=007` is not read as 7.
         if ".options." in key:
             value = parse_option(value)
@@ -149,8 +149,8 @@ def parse_yaml(text: str, origin: str) -> Any:
         for event in yaml.parse(text, _StrictLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise ConfigError(f"{origin}: nested deeper than {MAX_NESTING} levels")
+            if depth > MAX_CONFIG_DEPTH:
+                raise ConfigError(f"{origin}: nested deeper than {MAX_CONFIG_DEPTH} levels")
         _require_bounded(yaml.compose(text, _StrictLoader), origin)
         return yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
@@ -163,13 +163,13 @@ def parse_yaml(text: str, origin: str) -> Any:
 def _require_bounded(root: Any, origin: str) -> None:
     """Refuse settings, or YAML's nodes for them, that are too deep or too many to validate."""
     level, room = [root], _MAX_VALUES
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(MAX_CONFIG_DEPTH + 1):
         level = list(islice((item for value in level for item in _items(value)), room + 1))
         if not level:
             return
         if (room := room - len(level)) < 0:
             raise ConfigError(f"{origin}: holds over {_MAX_VALUES:,} values, counting its aliases")
-    raise ConfigError(f"{origin}: nested deeper than {MAX_NESTING} levels")
+    raise ConfigError(f"{origin}: nested deeper than {MAX_CONFIG_DEPTH} levels")
 
 
 def _items(value: Any) -> Iterable[Any]:

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from open_rl.config.data import DataSource, InMemoryRows
-from open_rl.config.section import MAX_NESTING, Section
+from open_rl.config.section import MAX_CONFIG_DEPTH, Section
 from open_rl.errors import ConfigError
 from open_rl.system.user_code import OBJECT_PREFIX
 
@@ -16,8 +16,8 @@ def as_yaml_values(value: Any, keys: tuple[str, ...] = ()) -> Any:
     Rows of data become an `InMemoryRows` without being copied or read, so the config's limits on
     size and nesting do not apply to them. `keys` is the place of `value` in the config.
     """
-    if len(keys) > MAX_NESTING:
-        raise ConfigError(f"config: nested deeper than {MAX_NESTING} levels")
+    if len(keys) > MAX_CONFIG_DEPTH:
+        raise ConfigError(f"config: nested deeper than {MAX_CONFIG_DEPTH} levels")
     if keys[:2] in (("data", "train"), ("data", "eval")) and _is_rows(value, keys[-1]):
         path = InMemoryRows(OBJECT_PREFIX + ".".join(keys).removesuffix(".path"))
         path.rows = value

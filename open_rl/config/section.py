@@ -16,7 +16,7 @@ from pydantic import (
 
 from open_rl.system.user_code import PickledCode
 
-MAX_NESTING = 16
+MAX_CONFIG_DEPTH = 16
 
 Text = Annotated[str, Field(min_length=1)]
 
