@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from open_rl.cluster.link import LINK_ERRORS, open_link
-from open_rl.cluster.nodes import Job, address_file
+from open_rl.cluster.nodes import ProcessSpec, address_file
 from open_rl.errors import ClusterError, StorageError
 from open_rl.storage.run_dir import exclusive
 from open_rl.system.atomic import write_atomically
@@ -25,7 +25,7 @@ class Follower:
     """A small server that starts processes for node 0, and stops them when the run ends.
 
     Each connection carries one request. "lead" makes the caller this node's leader, "port" asks for
-    a free port, and "run" starts a `Job`. The calling side is in `nodes.py`.
+    a free port, and "run" starts a `ProcessSpec`. The calling side is in `nodes.py`.
     """
 
     def __init__(self) -> None:
@@ -106,10 +106,10 @@ class Follower:
                 with link:
                     self._run(argument, link)
 
-    def _run(self, job: Job, link: Connection) -> None:
-        """Run `job` to its end, and send its exit status and error tail over `link`."""
+    def _run(self, spec: ProcessSpec, link: Connection) -> None:
+        """Run `spec` to its end, and send its exit status and error tail over `link`."""
         try:
-            child = job.start()
+            child = spec.start()
         except (IndexError, OSError, StorageError) as error:
             fewer = "Its node has fewer GPUs than resources.gpus_per_node"
             link.send((1, f"\n  {fewer if isinstance(error, IndexError) else error}"))

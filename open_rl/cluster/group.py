@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from olmo_core.distributed.utils import init_distributed
 
-from open_rl.cluster.nodes import Job, Node, RemoteChild
+from open_rl.cluster.nodes import Node, ProcessSpec, RemoteChild
 from open_rl.cluster.placement import Placement
 from open_rl.config import ResourcesConfig
 from open_rl.errors import OpenRLError, RankError
@@ -115,7 +115,7 @@ def start_ranks(
             if rank == 0:
                 os.environ.update(env)
                 continue
-            child = nodes[node].start(Job(arguments, env, logs / f"trainer-{rank}.log"))
+            child = nodes[node].start(ProcessSpec(arguments, env, logs / f"trainer-{rank}.log"))
             stack.callback(child.stop)
             name = f"rank {rank}" + (f" on node {node}" if len(nodes) > 1 else "")
             threading.Thread(target=watch.follow, args=(name, child), daemon=True).start()

@@ -30,7 +30,7 @@ _NUMBER_VARIABLES = ("OPEN_RL_NODE", "SLURM_PROCID", "BEAKER_REPLICA_RANK")
 
 
 @dataclass(frozen=True)
-class Job:
+class ProcessSpec:
     """One process to start on a node.
 
     `arguments` follow `python -m`. `gpus` are indices into the GPUs that the node can see. `grace`
@@ -98,8 +98,8 @@ class Node:
     key: str = field(default="", repr=False)
     private: str = ""
 
-    def start(self, job: Job) -> Child | RemoteChild:
-        return RemoteChild(self._ask("run", job)) if self.port else job.start()
+    def start(self, spec: ProcessSpec) -> Child | RemoteChild:
+        return RemoteChild(self._ask("run", spec)) if self.port else spec.start()
 
     def free_port(self) -> int:
         """Return a TCP port that is free on this node, which must be a remote one."""

@@ -15,7 +15,7 @@ import live
 import tiny
 from loopback import wait_until
 from open_rl.cluster.link import dial, open_link
-from open_rl.cluster.nodes import Job, lead_nodes
+from open_rl.cluster.nodes import ProcessSpec, lead_nodes
 from open_rl.config import ResourcesConfig
 from open_rl.errors import ClusterError
 
@@ -107,9 +107,11 @@ def test_a_node_runs_only_what_one_leader_with_its_key_sends(follower, tmp_path)
             lead_nodes(late, address_file.parent),
         ):
             pass
-        child = nodes[1].start(Job(["json.tool", "$(missing)"], {}, tmp_path / "log"))
+        child = nodes[1].start(ProcessSpec(["json.tool", "$(missing)"], {}, tmp_path / "log"))
         assert child.ended.wait(20) and child.status > 0 and "$(missing)" in child.error_tail()
-        nodes[1].start(Job(["timeit", "import time; time.sleep(999)"], {}, tmp_path / "log"))
+        nodes[1].start(
+            ProcessSpec(["timeit", "import time; time.sleep(999)"], {}, tmp_path / "log")
+        )
         sleepers = wait_until(lambda: live.descendants(run.process, "timeit"))
     assert run.wait() == 0 and live.survivors(sleepers) == []
 
@@ -117,7 +119,7 @@ def test_a_node_runs_only_what_one_leader_with_its_key_sends(follower, tmp_path)
 def test_the_children_of_a_lost_node_are_known_to_be_lost(follower, tmp_path):
     run, address_file = follower
     with lead_nodes(ResourcesConfig(nodes=2), address_file.parent) as (_, node):
-        job = Job(["timeit", "import time; time.sleep(999)"], {}, tmp_path / "log")
+        job = ProcessSpec(["timeit", "import time; time.sleep(999)"], {}, tmp_path / "log")
         child = node.start(job)
         wait_until(lambda: live.descendants(run.process, "finalizer")[1:])
         run.end(signal.SIGKILL)

@@ -26,7 +26,7 @@ import reference
 import tiny
 from fake_actors import FakeServer, pool_of, remote, scenario
 from open_rl import Rollouts, load_config, make_plan, size_run
-from open_rl.cluster.nodes import Job, Node
+from open_rl.cluster.nodes import Node, ProcessSpec
 from open_rl.config import ActorConfig
 from open_rl.run.rollout_parts import server_settings
 from open_rl.samplers.base import ActorAffinity, Sampling
@@ -168,7 +168,7 @@ def test_the_server_in_the_manual_takes_every_parameter_and_a_run(
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": "127.0.0.1"}
     env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     entry = ["vllm.entrypoints.launchers.api_server.entry", "--kv-cache-memory-bytes=50000000"]
-    server = Job([*entry, *flags], env, tmp_path / "vllm.log", grace=5).start()
+    server = ProcessSpec([*entry, *flags], env, tmp_path / "vllm.log", grace=5).start()
 
     async def use():
         async with connected(partial(users_server, url), "file") as pool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from open_rl.cluster.guard import MIDDLEWARE, SECRET_VARIABLE
-from open_rl.cluster.nodes import LOOPBACK, LOOPBACK_ONLY, Job, Node, RemoteChild
+from open_rl.cluster.nodes import LOOPBACK, LOOPBACK_ONLY, Node, ProcessSpec, RemoteChild
 from open_rl.cluster.placement import Placement
 from open_rl.model.source import ModelSource
 from open_rl.system.atomic import write_atomically
@@ -151,5 +151,5 @@ def start_server(
     log = logs / (f"vllm-{number}.log" if number else "vllm.log")
     # NCCL can hang if the members of a group are tuned differently.
     tuning = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
-    job = Job(arguments, env, log, place.gpus, _GRACE_SECONDS, tuning)
-    return Server(url, socket, secret, node.start(job))
+    spec = ProcessSpec(arguments, env, log, place.gpus, _GRACE_SECONDS, tuning)
+    return Server(url, socket, secret, node.start(spec))

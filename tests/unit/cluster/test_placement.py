@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from open_rl.cluster.nodes import Job, node_number
+from open_rl.cluster.nodes import ProcessSpec, node_number
 from open_rl.cluster.placement import ActorPlacement, place
 from open_rl.errors import ConfigError
 
@@ -80,7 +80,9 @@ def test_resources_that_do_not_add_up_are_refused(actor, resources, message):
 def test_an_actor_gets_its_share_of_the_gpus_that_its_node_was_given(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,5,6,7")
     (tmp_path / "show.py").write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])")
-    child = Job(["show"], {"PYTHONPATH": str(tmp_path)}, tmp_path / "log", gpus=(2, 3)).start()
+    child = ProcessSpec(
+        ["show"], {"PYTHONPATH": str(tmp_path)}, tmp_path / "log", gpus=(2, 3)
+    ).start()
     child.ended.wait()
     child.stop()
     assert (tmp_path / "log").read_text() == "6,7\n"
