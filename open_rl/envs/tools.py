@@ -57,8 +57,10 @@ def _described(tool: Callable[..., Any]) -> _Description:
     An Env's methods are bound anew in each episode, so the key is the underlying function.
     """
     function = getattr(tool, "__func__", tool)
-    if not inspect.isroutine(function):
-        raise EnvError(f"tools: {function!r} is not a function")
+    # Since Python 3.14 a `partial` counts as a routine, but it has no name to give the model.
+    if not (inspect.isroutine(function) and hasattr(function, "__name__")):
+        # The message gives only the type, since the repr of a `partial` shows its arguments.
+        raise EnvError(f"tools: expected a function, not a {type(function).__name__} object")
     if function not in _descriptions:
         _descriptions[function] = _describe(function, inspect.ismethod(tool))
     return _descriptions[function]

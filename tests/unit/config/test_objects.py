@@ -89,6 +89,12 @@ def test_an_env_class_and_a_tool_run_in_a_worker(tmp_path):
     assert asyncio.run(schemas())[0]["function"]["description"] == "Double a number."
 
 
+def test_a_refused_tool_does_not_show_its_arguments(tiny_model):
+    with pytest.raises(OpenRLError, match="expected a function, not a partial object") as raised:
+        make_plan(as_config(settings(model=tiny_model(), tools=[partial(print, "private key")])))
+    assert "private key" not in str(raised.value)
+
+
 def test_a_failing_agent_loop_names_its_line(tiny_model):
     def loop(row):
         return {"reward": row["missing"]}
