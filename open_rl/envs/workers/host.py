@@ -38,8 +38,9 @@ class SessionHost:
         self._settings = settings
         self._tools = [_load(name, "tools") for name in settings.tools]
         self._env = _load(settings.env.name, "env") if settings.env.name else Env
-        self._is_loop = not inspect.isclass(self._env)
-        if not (self._is_loop or issubclass(self._env, Env)):
+        unwrapped: Any = self._env.func if isinstance(self._env, partial) else self._env
+        self._is_loop = not inspect.isclass(unwrapped)
+        if not (self._is_loop or issubclass(unwrapped, Env)):
             raise EnvError(f"env: {settings.env.name} must be a subclass of open_rl.Env")
         if self._is_loop and self._tools:
             raise EnvError("tools: an agent loop calls its own tools, so list none")

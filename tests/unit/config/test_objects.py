@@ -89,6 +89,19 @@ def test_an_env_class_and_a_tool_run_in_a_worker(tmp_path):
     assert asyncio.run(schemas())[0]["function"]["description"] == "Double a number."
 
 
+def test_a_partial_of_an_env_class_is_an_env(tiny_model, tmp_path):
+    class Game(Env):
+        def __init__(self, file):
+            self.file = file
+
+        def step(self, reply):
+            self.file.touch()
+            return Feedback("", len(reply))
+
+    make_plan(as_config(settings(model=tiny_model(), env=partial(Game, tmp_path / "stepped"))))
+    assert (tmp_path / "stepped").exists()
+
+
 def test_a_refused_tool_does_not_show_its_arguments(tiny_model):
     with pytest.raises(OpenRLError, match="expected a function, not a partial object") as raised:
         make_plan(as_config(settings(model=tiny_model(), tools=[partial(print, "private key")])))
