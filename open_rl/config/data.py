@@ -5,7 +5,6 @@ from pathlib import PurePath
 from typing import Annotated, Any, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -14,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from open_rl.config.section import Options, Section, Text, as_list, require_unique
+from open_rl.config.section import OneOrMore, Options, Section, Text, as_list, require_unique
 from open_rl.system.user_code import OBJECT_PREFIX
 
 
@@ -74,7 +73,7 @@ class DataSource(Section):
 class DataConfig(Section):
     """The training and evaluation sources, and what to do with rows that are long or bad."""
 
-    train: Annotated[list[DataSource], BeforeValidator(as_list)] = []
+    train: OneOrMore[DataSource] = []
     eval: list[DataSource] = []
     system_prompt: Text | None = None
     wrap_prompts: bool = False

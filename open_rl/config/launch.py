@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
-from open_rl.config.section import Section, Text, as_list, refuse_secret
+from open_rl.config.section import OneOrMore, Section, Text, refuse_secret
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -26,7 +26,7 @@ class SlurmConfig(Section):
     time: str | None = None
     cpus: PositiveInt | None = None
     memory: Annotated[str, Field(pattern=r"^\d+[KMGT]?$")] | None = None
-    args: Annotated[list[str], BeforeValidator(as_list)] = []
+    args: OneOrMore[str] = []
 
     @field_validator("time", mode="before")
     @classmethod
@@ -64,7 +64,7 @@ class BeakerConfig(Section):
     image: Text | None = None
     workspace: Text | None = None
     budget: Text | None = None
-    clusters: Annotated[list[Text], BeforeValidator(as_list)] = []
+    clusters: OneOrMore[Text] = []
     priority: Literal["low", "normal", "high", "urgent", "immediate"] = "normal"
     min_runtime: Annotated[str, Field(pattern=r"^(0|(\d+[hms])+)$")] | None = None
     weka: dict[Text, Annotated[str, Field(pattern=r"^/[^/]")]] = {}

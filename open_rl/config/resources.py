@@ -1,17 +1,11 @@
 """The sections that say which processes and GPUs a run uses."""
 
 import re
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import (
-    BeforeValidator,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from open_rl.config.section import Section, Text, as_list, require_unique
+from open_rl.config.section import OneOrMore, Section, Text, require_unique
 
 # A user may not set these flags. Each either carries a secret, or could break the agreement between
 # sampler and trainer, the server's privacy, or the plan for GPU memory.
@@ -33,7 +27,7 @@ class ActorConfig(Section):
     hang_timeout: PositiveFloat = 300.0
     max_restarts: NonNegativeInt = 3
     vllm_args: list[str] = []
-    urls: Annotated[list[Text], BeforeValidator(as_list)] = []
+    urls: OneOrMore[Text] = []
 
     @field_validator("urls")
     @classmethod

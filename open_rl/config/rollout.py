@@ -3,7 +3,6 @@
 from typing import Annotated, Any
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -12,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from open_rl.config.section import Code, Named, Options, Section, Text, as_list
+from open_rl.config.section import Code, Named, OneOrMore, Options, Section, Text
 
 
 class RewardConfig(Named):
@@ -20,7 +19,7 @@ class RewardConfig(Named):
 
     name: Code
     weight: float = 1.0
-    datasets: Annotated[list[Text], BeforeValidator(as_list)] = []
+    datasets: OneOrMore[Text] = []
     options: Options = {}
     timeout: PositiveFloat | None = None
     workers: PositiveInt | None = None
@@ -44,7 +43,7 @@ class EnvConfig(Named):
 class SandboxConfig(Section):
     """The extra packages that the `python` tool and the `code` reward may import."""
 
-    packages: Annotated[list[Text], BeforeValidator(as_list)] = []
+    packages: OneOrMore[Text] = []
 
 
 class RolloutConfig(Section):

@@ -3,14 +3,7 @@
 from collections import Counter
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from open_rl.config.data import ChatConfig, CurriculumConfig, DataConfig
 from open_rl.config.launch import BeakerConfig, SlurmConfig
@@ -25,7 +18,7 @@ from open_rl.config.rollout import (
     SandboxConfig,
     pass_at_sizes,
 )
-from open_rl.config.section import Code, Section, Text, as_list, require_unique
+from open_rl.config.section import Code, OneOrMore, Section, Text, require_unique
 from open_rl.config.training import (
     CheckpointConfig,
     LoraConfig,
@@ -84,8 +77,8 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     data: DataConfig
     chat: ChatConfig = ChatConfig()
-    reward: Annotated[list[RewardConfig], BeforeValidator(as_list)] = []
-    tools: Annotated[list[Code], BeforeValidator(as_list)] = []
+    reward: OneOrMore[RewardConfig] = []
+    tools: OneOrMore[Code] = []
     env: EnvConfig = EnvConfig()
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -34,6 +35,11 @@ _SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,2}")
 def as_list(value: Any) -> Any:
     """Let a single value stand for a list of one, and None for an empty list."""
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+_Item = TypeVar("_Item")
+# A field of the type `OneOrMore[X]` holds a list of X, and may be written as a single X.
+OneOrMore = Annotated[list[_Item], BeforeValidator(as_list)]
 
 
 def require_unique(names: list[str], fix: str) -> None:

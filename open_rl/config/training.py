@@ -4,7 +4,6 @@ import re
 from typing import Annotated, Literal, get_args
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -13,7 +12,7 @@ from pydantic import (
     field_validator,
 )
 
-from open_rl.config.section import Section, Text, as_list
+from open_rl.config.section import OneOrMore, Section, Text
 
 Precision = Literal["float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -25,9 +24,7 @@ class LoraConfig(Section):
 
     rank: PositiveInt = 32
     alpha: PositiveFloat = 32.0
-    targets: Annotated[list[Projection], BeforeValidator(as_list), Field(min_length=1)] = list(
-        get_args(Projection)
-    )
+    targets: Annotated[OneOrMore[Projection], Field(min_length=1)] = list(get_args(Projection))
 
 
 class SFTConfig(Section):
@@ -92,6 +89,6 @@ class WandbConfig(Section):
     entity: Text | None = None
     name: Text | None = None
     group: Text | None = None
-    tags: Annotated[list[str], BeforeValidator(as_list)] = []
+    tags: OneOrMore[str] = []
     mode: Literal["online", "offline"] | None = None
     table_every: PositiveInt | None = 10

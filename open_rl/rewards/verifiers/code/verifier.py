@@ -9,9 +9,9 @@ from dataclasses import asdict, replace
 from decimal import Decimal
 from typing import Annotated, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from open_rl.config.section import Text, as_list
+from open_rl.config.section import OneOrMore, Text
 from open_rl.errors import DataError, RewardError
 from open_rl.rewards.verifiers.base import Reply, Row, Verifier
 from open_rl.rewards.verifiers.code import calls, harness, link, values
@@ -42,7 +42,7 @@ class Code(Verifier):
     memory_mb: Annotated[int, Field(ge=64)] = 1024
     partial_credit: bool = False
     # The sandbox gets these installed packages in addition to NumPy and SymPy.
-    packages: Annotated[list[Text], BeforeValidator(as_list)] = []  # noqa: RUF012
+    packages: OneOrMore[Text] = []  # noqa: RUF012
 
     def prepare(self) -> None:
         require_sandbox(find_packages(self.packages))
