@@ -4,16 +4,17 @@ import re
 from pathlib import PurePath
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, WrapValidator, field_validator
 
-from open_rl.config.section import OneOrMore, Options, Section, Text, as_list, require_unique
+from open_rl.config.section import (
+    Abbreviated,
+    OneOrMore,
+    Options,
+    Section,
+    Text,
+    as_list,
+    require_unique,
+)
 from open_rl.system.user_code import OBJECT_PREFIX
 
 
@@ -39,8 +40,10 @@ _KEEP_ROWS = WrapValidator(
 )
 
 
-class DataSource(Section):
+class DataSource(Abbreviated):
     """One source of rows: files, a dataset folder, a Hub dataset, seeds, or rows from Python."""
+
+    main_key = "path"
 
     path: Annotated[Text, _KEEP_ROWS]
     name: Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")] | None = None
@@ -52,11 +55,6 @@ class DataSource(Section):
     columns: dict[Text, Text | None] = {}
     limit: PositiveInt | None = None
     weight: PositiveFloat | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
     @property
     def label(self) -> str:

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from open_rl.config.section import Code, Options, Section, Text
+from open_rl.config.section import Abbreviated, Code, Options, Section, Text
 from open_rl.errors import nearest
 
 # Each preset lists the keys in which it differs from the defaults of ObjectiveConfig.
@@ -150,13 +150,10 @@ class ObjectiveConfig(Section):
         return self.advantages != "none"
 
 
-class TeacherConfig(Section):
+class TeacherConfig(Abbreviated):
     """The model to distil from, and the factor of the per-token reward that it gives."""
+
+    main_key = "model"
 
     model: Text
     coef: PositiveFloat = 1.0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_model(cls, value: Any) -> Any:
-        return {"model": value} if isinstance(value, str) else value

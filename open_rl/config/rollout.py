@@ -11,10 +11,10 @@ from pydantic import (
     model_validator,
 )
 
-from open_rl.config.section import Code, Named, OneOrMore, Options, Section, Text
+from open_rl.config.section import Abbreviated, Code, OneOrMore, Options, Section, Text
 
 
-class RewardConfig(Named):
+class RewardConfig(Abbreviated):
     """One term of the reward: a built-in verifier or a user's function, with its weight."""
 
     name: Code
@@ -30,7 +30,7 @@ class RewardConfig(Named):
         return self.name.rpartition(":")[2]
 
 
-class EnvConfig(Named):
+class EnvConfig(Abbreviated):
     """The environment or agent loop, and the worker processes that run it and the tools."""
 
     name: Code | None = None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -88,10 +88,12 @@ class Section(BaseModel):
     )
 
 
-class Named(Section):
-    """A section that may be written as just its name, as in `reward: math`."""
+class Abbreviated(Section):
+    """A section that may be written as just the value of its `main_key`, as in `reward: math`."""
+
+    main_key: ClassVar[str] = "name"
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str | None) or callable(value) else value
+    def _expand(cls, value: Any) -> Any:
+        return {cls.main_key: value} if isinstance(value, str | None) or callable(value) else value
