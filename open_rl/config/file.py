@@ -28,6 +28,10 @@ _FALSE_FRIENDS = {
         "a run's length is `steps`, and one pass over the data takes at most its rows / "
         "rollout.prompts_per_step steps (in SFT, its rows / sft.conversations_per_step)"
     ),
+    r"rollout\.(top_[pk]|min_p|.*_penalty)": (
+        "it makes the sampler's distribution differ from the one the loss assumes, so training "
+        "does not take it (eval takes top_p and top_k)"
+    ),
     r"(?!eval\.)(.*\.)?top_[pk]": (
         "training samples without it, and eval.top_p and eval.top_k apply to evaluations alone"
     ),

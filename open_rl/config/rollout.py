@@ -1,15 +1,8 @@
 """The sections that say how episodes are sampled and scored, in training and in evaluation."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from open_rl.config.section import Abbreviated, Code, OneOrMore, Options, Section, Text
 
@@ -66,17 +59,6 @@ class RolloutConfig(Section):
     stall_timeout: PositiveFloat | None = None
     retry_seconds: NonNegativeFloat = 180.0
     save_every: PositiveInt | None = 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_reshaped_sampling(cls, value: Any) -> Any:
-        for key in value if isinstance(value, dict) else ():
-            if key in ("top_p", "top_k", "min_p") or str(key).endswith("_penalty"):
-                raise ValueError(
-                    f"{key} makes the sampler's distribution differ from the one the loss "
-                    "assumes, so training does not take it (eval takes top_p and top_k)"
-                )
-        return value
 
 
 def pass_at_sizes(samples: int) -> list[int]:
