@@ -9,21 +9,7 @@ from open_rl.config.data import ChatConfig, CurriculumConfig, DataConfig, DataSo
 from open_rl.config.launch import BeakerConfig, SlurmConfig
 from open_rl.config.objective import ObjectiveConfig, TeacherConfig
 from open_rl.config.resources import ActorConfig, ResourcesConfig
-from open_rl.config.rollout import (
-    EnvConfig,
-    EvalConfig,
-    RewardConfig,
-    RolloutConfig,
-    SandboxConfig,
-    pass_at_sizes,
-)
+from open_rl.config.results import CheckpointConfig, EvalConfig, WandbConfig, pass_at_sizes
+from open_rl.config.rollout import EnvConfig, RewardConfig, RolloutConfig, SandboxConfig
 from open_rl.config.root import Config
-from open_rl.config.training import (
-    CheckpointConfig,
-    LoraConfig,
-    OptimConfig,
-    Precision,
-    SFTConfig,
-    TrainerConfig,
-    WandbConfig,
-)
+from open_rl.config.training import LoraConfig, OptimConfig, Precision, SFTConfig, TrainerConfig

@@ -1,4 +1,4 @@
-"""The sections that say how episodes are sampled and scored, in training and in evaluation."""
+"""The sections that say how episodes are sampled and scored."""
 
 from typing import Annotated
 
@@ -59,20 +59,3 @@ class RolloutConfig(Section):
     stall_timeout: PositiveFloat | None = None
     retry_seconds: NonNegativeFloat = 180.0
     save_every: PositiveInt | None = 1
-
-
-def pass_at_sizes(samples: int) -> list[int]:
-    """Return each k for which pass@k is reported: `samples`, and the powers of 2 below it."""
-    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
-
-
-class EvalConfig(Section):
-    """How often the eval sets are evaluated, and how their replies are sampled."""
-
-    every: PositiveInt | None = 50
-    samples_per_prompt: PositiveInt = 1
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: NonNegativeInt = 0
-    max_tokens: PositiveInt | None = None
-    pass_reward: float = 1.0

@@ -10,23 +10,10 @@ from open_rl.config.launch import BeakerConfig, SlurmConfig
 from open_rl.config.objective import ObjectiveConfig, TeacherConfig
 from open_rl.config.objects import as_yaml_values
 from open_rl.config.resources import ActorConfig, ResourcesConfig
-from open_rl.config.rollout import (
-    EnvConfig,
-    EvalConfig,
-    RewardConfig,
-    RolloutConfig,
-    SandboxConfig,
-    pass_at_sizes,
-)
+from open_rl.config.results import CheckpointConfig, EvalConfig, WandbConfig, pass_at_sizes
+from open_rl.config.rollout import EnvConfig, RewardConfig, RolloutConfig, SandboxConfig
 from open_rl.config.section import Code, OneOrMore, Section, Text, require_unique
-from open_rl.config.training import (
-    CheckpointConfig,
-    LoraConfig,
-    OptimConfig,
-    SFTConfig,
-    TrainerConfig,
-    WandbConfig,
-)
+from open_rl.config.training import LoraConfig, OptimConfig, SFTConfig, TrainerConfig
 from open_rl.errors import nearest
 from open_rl.system.user_code import OBJECT_PREFIX, PickledCode
 
