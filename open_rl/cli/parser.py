@@ -6,39 +6,21 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-# Each command has a function, which takes the parsed arguments, and a line of help.
+# Each command has a line of help here, and a module of its name with a function `run(args)`.
 _COMMANDS = {
-    "init": ("open_rl.cli.init:run", "write a starter config, and data to train it on"),
-    "doctor": (
-        "open_rl.cli.doctor:run",
-        "test this machine's GPU path, and time it; download nothing",
-    ),
-    "train": ("open_rl.cli.train:run", "train, or resume what run_dir holds"),
-    "check": ("open_rl.cli.check:run", "validate config, data and rewards; load no weights"),
-    "eval": (
-        "open_rl.cli.evaluate:run",
-        "evaluate `model` alone, and print the metrics as JSON",
-    ),
-    "launch": (
-        "open_rl.cli.launch:run",
-        "train as a job on a cluster, which resumes after preemption",
-    ),
-    "mask": ("open_rl.cli.mask:run", "show which tokens of each conversation are trained"),
-    "score": ("open_rl.cli.score:run", "score rows that carry a `completion`"),
-    "export": ("open_rl.cli.export:run", "write a checkpoint as a Hugging Face folder"),
-    "metrics": (
-        "open_rl.cli.metrics:run",
-        "recompute reward and reply metrics from the saved rollouts, as JSON lines",
-    ),
-    "replay": (
-        "open_rl.cli.replay:run",
-        "run a saved step through the trainer again, with no sampler",
-    ),
-    "report": ("open_rl.cli.report:run", "write the curves and rollouts of runs as one HTML file"),
-    "dashboard": (
-        "open_rl.cli.dashboard:run",
-        "save a wandb workspace that shows how runs are doing",
-    ),
+    "init": "write a starter config, and data to train it on",
+    "doctor": "test this machine's GPU path, and time it; download nothing",
+    "train": "train, or resume what run_dir holds",
+    "check": "validate config, data and rewards; load no weights",
+    "eval": "evaluate `model` alone, and print the metrics as JSON",
+    "launch": "train as a job on a cluster, which resumes after preemption",
+    "mask": "show which tokens of each conversation are trained",
+    "score": "score rows that carry a `completion`",
+    "export": "write a checkpoint as a Hugging Face folder",
+    "metrics": "recompute reward and reply metrics from the saved rollouts, as JSON lines",
+    "replay": "run a saved step through the trainer again, with no sampler",
+    "report": "write the curves and rollouts of runs as one HTML file",
+    "dashboard": "save a wandb workspace that shows how runs are doing",
 }
 
 
@@ -46,9 +28,9 @@ def parse_args(argv: Sequence[str] | None) -> Namespace:
     """Parse a command line. The result's `function` names the function that runs the command."""
     parser = ArgumentParser("open-rl", description="Reinforcement learning for language models.")
     subparsers, commands = parser.add_subparsers(required=True, metavar="COMMAND"), {}
-    for name, (function, summary) in _COMMANDS.items():
+    for name, summary in _COMMANDS.items():
         commands[name] = subparsers.add_parser(name, help=summary, description=summary)
-        commands[name].set_defaults(function=function)
+        commands[name].set_defaults(function=f"open_rl.cli.{name}:run")
     _add_arguments(commands)
     args, rest = parser.parse_known_args(argv)
     # argparse stops collecting overrides at the first flag, and leaves the later ones in `rest`.
@@ -121,9 +103,8 @@ def _add_arguments(commands: dict[str, ArgumentParser]) -> None:
     # Overrides come after every other positional argument.
     for name in ("doctor", "train", "check", "eval", "launch", "replay"):
         text = "such as objective=cispo" if name == "replay" else "such as optim.lr=1e-6"
-        commands[name].add_argument(
-            "overrides", metavar="key=value", nargs="*", default=[], help=text
-        )
+        add = commands[name].add_argument
+        add("overrides", metavar="key=value", nargs="*", default=[], help=text)
 
 
 def _step_range(text: str) -> range:
