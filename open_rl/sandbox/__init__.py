@@ -4,18 +4,3 @@
 inside. `packages` chooses the installed packages that a program sees, and `syscalls` builds the
 seccomp filter. No code is ever run without a sandbox.
 """
-
-from open_rl.sandbox.bubblewrap import SandboxError
-from open_rl.sandbox.packages import Packages, find_packages
-from open_rl.sandbox.programs import Result, SandboxLimits, require_sandbox, run, started
-
-__all__ = [
-    "Packages",
-    "Result",
-    "SandboxError",
-    "SandboxLimits",
-    "find_packages",
-    "require_sandbox",
-    "run",
-    "started",
-]

@@ -5,8 +5,8 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 
-from open_rl.sandbox import Result, SandboxLimits, find_packages, run
-from open_rl.sandbox.packages import DEFAULT_PACKAGES
+from open_rl.sandbox.packages import DEFAULT_PACKAGES, find_packages
+from open_rl.sandbox.programs import Result, SandboxLimits, run
 
 LIMITS = SandboxLimits(seconds=10, wall_seconds=60, output_bytes=1 << 20)
 

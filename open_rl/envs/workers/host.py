@@ -15,7 +15,8 @@ from open_rl.envs.workers.agent_loop import LoopSession
 from open_rl.envs.workers.probe import probe
 from open_rl.envs.workers.session import EnvSession, by_name
 from open_rl.errors import EnvError, OpenRLError
-from open_rl.sandbox import find_packages, require_sandbox
+from open_rl.sandbox.packages import find_packages
+from open_rl.sandbox.programs import require_sandbox
 from open_rl.system import user_code
 from open_rl.system.excerpt import MAX_ERROR_CHARACTERS
 

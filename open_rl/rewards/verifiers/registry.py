@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from open_rl.config import RewardConfig
 from open_rl.config.file import validate
 from open_rl.rewards.verifiers.base import Verifier
-from open_rl.rewards.verifiers.choice import Choice
-from open_rl.rewards.verifiers.code import Code
+from open_rl.rewards.verifiers.choice.verifier import Choice
+from open_rl.rewards.verifiers.code.verifier import Code
 from open_rl.rewards.verifiers.judge import Judge
-from open_rl.rewards.verifiers.math import Math
+from open_rl.rewards.verifiers.math.verifier import Math
 from open_rl.rewards.verifiers.shape import Format, Overlong
 from open_rl.rewards.verifiers.text import F1, Exact
 

@@ -15,7 +15,7 @@ from open_rl.data.rows import parse_columns, parse_demonstration, parse_prompt, 
 from open_rl.data.sources import read_rows
 from open_rl.errors import DataError
 from open_rl.rewards.verifiers.base import Reply
-from open_rl.rewards.verifiers.choice import Choice
+from open_rl.rewards.verifiers.choice.verifier import Choice
 
 
 def user(text):

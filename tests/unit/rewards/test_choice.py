@@ -3,7 +3,7 @@
 import pytest
 
 from open_rl.rewards.verifiers.base import Reply
-from open_rl.rewards.verifiers.choice import Choice
+from open_rl.rewards.verifiers.choice.verifier import Choice
 
 CITIES = ("Rome", "Paris", "Oslo")
 NESTED = ("York", "New York", "New York City")

@@ -7,8 +7,8 @@ import pytest
 
 from open_rl.errors import RewardError
 from open_rl.rewards.verifiers.base import Reply
-from open_rl.rewards.verifiers.code import Code
-from open_rl.sandbox import SandboxLimits
+from open_rl.rewards.verifiers.code.verifier import Code
+from open_rl.sandbox.programs import SandboxLimits
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from open_rl.data.rows import reference_answers
 from open_rl.errors import RewardError
 from open_rl.rewards.verifiers.base import Reply
-from open_rl.rewards.verifiers.math import Math
+from open_rl.rewards.verifiers.math.verifier import Math
 
 
 def reward(verifier, text, answer=None, prompt="", **columns):

@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from open_rl.errors import RewardError
 from open_rl.rewards.verifiers.base import Reply
-from open_rl.rewards.verifiers.choice import Choice
-from open_rl.rewards.verifiers.math import Math
+from open_rl.rewards.verifiers.choice.verifier import Choice
+from open_rl.rewards.verifiers.math.verifier import Math
 from open_rl.rewards.verifiers.shape import Format, Overlong
 from open_rl.rewards.verifiers.text import F1, Exact
 
@@ -25,7 +25,7 @@ def test_imports_and_plain_numbers_load_no_heavy_library():
     program = """if True:
         import sys
         from open_rl.rewards.verifiers import judge
-        from open_rl.rewards.verifiers import math
+        from open_rl.rewards.verifiers.math import verifier as math
         from open_rl.rewards.verifiers import shape
         from open_rl.rewards.verifiers import text
         from open_rl.rewards.verifiers import base as verifier

@@ -21,7 +21,9 @@ import open_rl
 from open_rl.envs.builtin import python_tool
 from open_rl.envs.builtin.python_tool import python
 from open_rl.errors import OpenRLError
-from open_rl.sandbox import SandboxError, SandboxLimits, bubblewrap, programs, run, started
+from open_rl.sandbox import bubblewrap, programs
+from open_rl.sandbox.bubblewrap import SandboxError
+from open_rl.sandbox.programs import SandboxLimits, run, started
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -173,7 +175,7 @@ def test_wall_limit_leaves_no_process(no_idle_sandbox):
 
 
 def test_nothing_survives_kill_9_of_the_caller():
-    script = "from open_rl.sandbox import run; run('import time; time.sleep(60)')"
+    script = "from open_rl.sandbox.programs import run; run('import time; time.sleep(60)')"
     with subprocess.Popen([sys.executable, "-c", script]) as caller:
         family = psutil.Process(caller.pid)
         wait_until(lambda: sum(c.name() == "python" for c in family.children(recursive=True)) == 2)
@@ -245,7 +247,7 @@ def test_limits_hold_for_an_ordinary_user():
         shutil.copytree(Path(open_rl.__file__).parent, Path(folder, "open_rl"))
         shutil.copytree(Path(packaging.__file__).parent, Path(folder, "packaging"))
         script = (
-            "import sys; from open_rl.sandbox import Packages, run\n"
+            "import sys; from open_rl.sandbox.programs import Packages, run\n"
             "for source in sys.argv[1:]:\n"
             "    r = run(source, packages=Packages((), frozenset()))\n"
             "    print(r.stdout.strip() or r.status)"

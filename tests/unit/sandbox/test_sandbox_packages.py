@@ -16,11 +16,14 @@ from open_rl.envs.workers.host import SessionHost
 from open_rl.errors import ConfigError
 from open_rl.rewards.routing import resolve_rewards
 from open_rl.rewards.verifiers.base import Reply
-from open_rl.rewards.verifiers.code import Code
+from open_rl.rewards.verifiers.code.verifier import Code
 from open_rl.rollout.metrics import step_metrics
 from open_rl.rollout.missing_imports import missing_modules
 from open_rl.rollout.notices import Notices
-from open_rl.sandbox import SandboxError, find_packages, packages, programs, run
+from open_rl.sandbox import packages, programs
+from open_rl.sandbox.bubblewrap import SandboxError
+from open_rl.sandbox.packages import find_packages
+from open_rl.sandbox.programs import run
 from open_rl.types import Episode, Group, Score, Task
 from test_code_verifier import ADD, ASSERTS, fenced, reward
 

@@ -3,7 +3,3 @@
 `verifier` finds the right option in the row, and `picks` finds the options that the reply picks.
 `picks` uses `letters` to read picks such as "B", and `options` to read picks such as "Paris".
 """
-
-from open_rl.rewards.verifiers.choice.verifier import Choice
-
-__all__ = ["Choice"]

@@ -5,7 +5,3 @@ run in a different sandbox from the solution, so that the solution cannot forge 
 `harness`, `link`, `values` and `calls` run inside those sandboxes, so they may import only the
 standard library and each other.
 """
-
-from open_rl.rewards.verifiers.code.verifier import Code
-
-__all__ = ["Code"]

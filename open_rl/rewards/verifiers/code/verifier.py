@@ -18,7 +18,8 @@ from open_rl.rewards.verifiers.code import calls, harness, link, values
 from open_rl.rewards.verifiers.code.blocks import script_in, solution_in
 from open_rl.rewards.verifiers.code.imports import MISSING_IMPORTS, missing_imports
 from open_rl.rewards.verifiers.code.rows import AssertTests, StdioTests, find_tests
-from open_rl.sandbox import SandboxLimits, find_packages, require_sandbox, run, started
+from open_rl.sandbox.packages import find_packages
+from open_rl.sandbox.programs import SandboxLimits, require_sandbox, run, started
 from open_rl.types import Score
 
 _MAX_SECONDS = 60

@@ -3,7 +3,3 @@
 `spelling` normalises both texts, and `final_answer` finds the reply's answer. `verifier` then
 compares the two, as plain numbers with units (`numbers`) or else as formulas (`expressions`).
 """
-
-from open_rl.rewards.verifiers.math.verifier import Math
-
-__all__ = ["Math"]
