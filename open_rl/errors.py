@@ -120,6 +120,15 @@ def writing(path: object) -> Iterator[None]:
         raise StorageError(f"could not write {path}: {cause}") from error
 
 
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Turn a failure to read a run's file into a RunDirError that names `path` and the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise RunDirError(f"{path}: {error.strerror}") from None
+
+
 def says_out_of_gpu_memory(message: str) -> bool:
     """Return whether an error message reports that GPU memory has run out.
 

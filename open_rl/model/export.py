@@ -18,7 +18,7 @@ from olmo_core.distributed.checkpoint import load_keys
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import CheckpointException
 
-from open_rl.errors import RunDirError
+from open_rl.errors import RunDirError, reading
 from open_rl.model.hf_model import load_hf_model
 from open_rl.model.lora import ADAPTER_CONFIG, fingerprint, is_adapter, merged, require_same_base
 from open_rl.model.rope import with_explicit_rope
@@ -102,10 +102,8 @@ def export_adapter(checkpoint: Path, description: Path, out: Path, dtype: str) -
 
 
 def _adapter_config(description: Path) -> bytes:
-    try:
+    with reading(description / ADAPTER_CONFIG):
         return (description / ADAPTER_CONFIG).read_bytes()
-    except OSError as error:
-        raise RunDirError(f"{description / ADAPTER_CONFIG}: {error.strerror}") from None
 
 
 def _base_weights(source: ModelSource, checkpoint: Path) -> dict[str, torch.Tensor]:

@@ -1,9 +1,10 @@
 """Reads metrics.jsonl, even while a run is writing to the file."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
-from open_rl.errors import RunDirError
+from open_rl.errors import reading
 
 # Metric values by step and then by name. None stands for a value that was not finite.
 Logged = dict[int, dict[str, float | None]]
@@ -11,12 +12,9 @@ Logged = dict[int, dict[str, float | None]]
 
 def read_metrics(file: Path) -> tuple[Logged, list[int]]:
     """Return the metrics in step order, and the line numbers of any damaged lines, left out."""
-    try:
+    lines = []
+    with reading(file), suppress(FileNotFoundError):
         lines = file.read_bytes().split(b"\n")
-    except FileNotFoundError:
-        lines = []
-    except OSError as error:
-        raise RunDirError(f"{file}: {error.strerror}") from None
     steps, damaged = {}, []
     for number, line in enumerate(lines, 1):
         try:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from open_rl.config import Config
 from open_rl.config.file import dump_config, load_config
-from open_rl.errors import RunDirError, listing, writing
+from open_rl.errors import RunDirError, listing, reading, writing
 from open_rl.storage.metrics_log import read_metrics
 from open_rl.storage.saved_rollouts import saved_steps
 from open_rl.system.atomic import write_atomically
@@ -168,10 +168,8 @@ class RunDir:
         """
         if not self.saved_checkpoints():
             return
-        try:
+        with reading(self.prompts_digest):
             recorded = self.prompts_digest.read_text(errors="replace").strip()
-        except OSError as error:
-            raise RunDirError(f"{self.prompts_digest}: {error.strerror}") from None
         if recorded != digest:
             raise RunDirError(
                 f"data.train: the prompts have changed since the run in {self.path} began, so it "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from open_rl.errors import RunDirError, listing
+from open_rl.errors import RunDirError, listing, reading
 from open_rl.system.atomic import write_atomically
 
 _CHECKSUMS = "checksums.json"
@@ -50,8 +50,5 @@ def digest_files(files: Sequence[Path]) -> list[str]:
 
 
 def _digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, xxh3_128).hexdigest()
-    except OSError as error:
-        raise RunDirError(f"{path}: {error.strerror}") from None
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from open_rl.config.file import parse_yaml
-from open_rl.errors import RunDirError, StorageError, writing
+from open_rl.errors import StorageError, reading, writing
 from open_rl.report.html.blocks import as_json, encode_block
 from open_rl.report.html.curves import lay_out, read_curves
 from open_rl.report.html.rollouts import BUDGET, RunRollouts, fit_budget
@@ -73,10 +73,8 @@ def _config(run: RunDir) -> dict[str, str]:
 
     The config is not validated, because that would fill an older run's gaps with today's defaults.
     """
-    try:
+    with reading(run.config):
         text = run.config.read_text("utf-8", "replace")
-    except OSError as error:
-        raise RunDirError(f"{run.config}: {error.strerror}") from None
     leaves = _leaves(parse_yaml(text, str(run.config)))
     # The run's name already shows its folder, and the page shows a null like an absent key.
     return {key: value for key, value in leaves if key != "run_dir" and value != "null"}
