@@ -48,8 +48,8 @@ class Follower:
             listener = socket.create_server((chosen or "", 0))
         except OSError as error:
             raise ClusterError(f"OPEN_RL_HOST: {error.strerror}") from None
-        lock = exclusive(folder / f"{number}.lock", f"another process is already node {number}")
-        with listener, lock, private_folder() as private:
+        refusal = f"another process is already node {number}"
+        with listener, exclusive(folder / f"{number}.lock", refusal), private_folder() as private:
             threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
             contact = {"host": host, "port": listener.getsockname()[1], "private": str(private)}
             file = address_file(folder, number)

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -221,24 +221,18 @@ def _solved_note(step: int, config: Config) -> str:
     return json.dumps({"step": step, "config": digest}) + "\n"
 
 
-@contextmanager
-def exclusive(path: Path, refusal: str) -> Iterator[None]:
+def exclusive(path: Path, refusal: str) -> AbstractContextManager[object]:
     """Lock a file in the run folder, or raise `refusal` if another process holds the lock.
 
-    The kernel releases the lock however the process ends.
+    Leaving the returned context releases the lock, and so does any end of the process.
     """
-    lock = FileLock(path, blocking=False)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        return FileLock(path, blocking=False).acquire()
     except Timeout:
         raise RunDirError(f"run_dir: {refusal}") from None
     except OSError as error:
         raise RunDirError(f"run_dir: cannot write to {path.parent}: {error.strerror}") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
