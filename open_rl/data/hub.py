@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
@@ -24,6 +25,11 @@ class HubLocation:
     repository: str
     revision: str | None
     path: str = ""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments that name this repository to a function of `huggingface_hub`."""
+        return {"repo_id": self.repository, "repo_type": "dataset", "revision": self.revision}
 
 
 def hub_location(source: DataSource) -> HubLocation | None:
@@ -62,19 +68,14 @@ def pin_revision(source: DataSource) -> DataSource:
     from huggingface_hub.errors import RevisionResolutionError
 
     with hub_errors(source), suppress(RevisionResolutionError):
-        found = huggingface_hub.HfApi().resolve_revision(
-            location.repository, repo_type="dataset", revision=location.revision
-        )
+        found = huggingface_hub.HfApi().resolve_revision(**location.arguments)
         return source.model_copy(update={"revision": found.resolved})
     return source
 
 
 def download_file(location: HubLocation, name: str) -> Path:
     """Download the repository's file `name` unless it is cached, and return its local path."""
-    path = huggingface_hub.hf_hub_download(
-        location.repository, name, repo_type="dataset", revision=location.revision
-    )
-    return Path(path)
+    return Path(huggingface_hub.hf_hub_download(filename=name, **location.arguments))
 
 
 def download_matches(location: HubLocation) -> dict[str, Path]:
@@ -83,12 +84,8 @@ def download_matches(location: HubLocation) -> dict[str, Path]:
         return {location.path: download_file(location, location.path)}
     # In huggingface_hub's patterns `*` also crosses folders, so this downloads a superset of the
     # glob's matches. The glob itself is applied afterwards.
-    root = huggingface_hub.snapshot_download(
-        location.repository,
-        repo_type="dataset",
-        revision=location.revision,
-        allow_patterns=location.path.replace("**/", "*"),
-    )
+    superset = location.path.replace("**/", "*")
+    root = huggingface_hub.snapshot_download(allow_patterns=superset, **location.arguments)
     names = sorted(glob.glob(location.path, root_dir=root, recursive=True))
     return {name: Path(root, name) for name in names}
 
