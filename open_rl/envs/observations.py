@@ -1,6 +1,5 @@
 """Turns what tools and environments return into chat messages of a bounded size."""
 
-import json
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -19,14 +18,6 @@ def as_json(value: Any) -> Any:
         inf_nan_mode="null",
         fallback=lambda v: v.tolist() if hasattr(v, "tolist") else str(v),
     )
-
-
-def as_text(result: Any) -> str:
-    """Return a tool's result as the model will see it: text as it is, and other data as JSON."""
-    if result is None or isinstance(result, str | float):
-        return "" if result is None else str(result)
-    plain = as_json(result)
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
 def as_messages(observation: Observation) -> list[Message]:

@@ -1,6 +1,7 @@
-"""Derives a tool's schema from its signature, and checks a model's arguments against it."""
+"""Derives a tool's schema, checks a model's arguments against it, and words the tool's result."""
 
 import inspect
+import json
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from open_rl.envs.env import Tool
+from open_rl.envs.observations import as_json
 from open_rl.errors import EnvError
 
 # A tool's schema, and the adapter that validates its arguments.
@@ -97,3 +99,11 @@ def _describe(function: Callable[..., Any], method: bool) -> _Description:
             schema["properties"][param.arg_name]["description"] = param.description
     described = {"name": name, "description": (doc.description or "").strip(), "parameters": schema}
     return {"type": "function", "function": described}, adapter
+
+
+def as_text(result: Any) -> str:
+    """Return a tool's result as the model will see it: text as it is, and other data as JSON."""
+    if result is None or isinstance(result, str | float):
+        return "" if result is None else str(result)
+    plain = as_json(result)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

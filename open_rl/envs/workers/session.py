@@ -10,15 +10,8 @@ from typing import Any
 from open_rl.chat.tool_calls import Call
 from open_rl.data.messages import tool_name
 from open_rl.envs.env import Env, Feedback, Tool
-from open_rl.envs.observations import (
-    as_json,
-    as_messages,
-    as_text,
-    characters,
-    cut_messages,
-    cut_text,
-)
-from open_rl.envs.tools import bind, tool_schema
+from open_rl.envs.observations import as_json, as_messages, characters, cut_messages, cut_text
+from open_rl.envs.tools import as_text, bind, tool_schema
 from open_rl.errors import EnvError, OpenRLError
 from open_rl.rewards.values import finite
 from open_rl.types import Message
