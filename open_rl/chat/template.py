@@ -181,9 +181,8 @@ class Chat:
             untrusted = message["role"] in ("user", "tool", "environment")
             message = (self._escape_untrusted if untrusted else self._escape_trusted)(message)
             hidden = hide_close and index == len(conversation.messages) - 1
-            messages.append(
-                prepare_message(message, fmt, index if index in tracked else None, hidden)
-            )
+            tracked_index = index if index in tracked else None
+            messages.append(prepare_message(message, fmt, tracked_index, hidden))
         options = self._options | conversation.options | flags
         return self._apply(fmt.translate(messages), self._escape_trusted(tools), prompt, options)
 

@@ -81,11 +81,9 @@ class TemplateFormat:
             if "ProbeThought" in shown(fmt, [QUESTION, turn | {field: "ProbeThought"}]):
                 fmt = replace(fmt, reasoning_field=field)
                 break
-        return replace(
-            fmt,
-            opens_reasoning=unclosed_reasoning(shown(fmt, [QUESTION])),
-            shows_tools="ProbeDescription" in shown(fmt, [QUESTION], TOOLS),
-        )
+        opening = unclosed_reasoning(shown(fmt, [QUESTION]))
+        shows_tools = "ProbeDescription" in shown(fmt, [QUESTION], TOOLS)
+        return replace(fmt, opens_reasoning=opening, shows_tools=shows_tools)
 
     def _call_formats(self) -> Iterator[Self]:
         """Yield this format with each way of passing tool calls, the most common way first."""

@@ -75,9 +75,8 @@ class Transcript:
         else:
             short = _Reply("", self._suffix(ids, len(answer.lstrip())))
         self._turns[len(messages)] = full, short
-        messages.append(
-            {"role": "assistant", "content": _WITH_REASONING if reasoned else _PLACEHOLDER}
-        )
+        placeholder = _WITH_REASONING if reasoned else _PLACEHOLDER
+        messages.append({"role": "assistant", "content": placeholder})
 
     def add_messages(self, messages: list[Message]) -> None:
         self._conversation.messages.extend(messages)

@@ -15,10 +15,8 @@ def run(args: Namespace) -> None:
     step = max(saved, default=None) if args.step is None else args.step
     if step not in saved:
         steps = ", ".join(map(str, saved))
-        raise RunDirError(
-            f"{run_dir.path} has "
-            + (f"checkpoints of steps {steps} only" if saved else "no checkpoint")
-        )
+        held = f"checkpoints of steps {steps} only" if saved else "no checkpoint"
+        raise RunDirError(f"{run_dir.path} has {held}")
     if args.adapter and not config.lora:
         raise RunDirError(f"--adapter: the run in {run_dir.path} trained all weights, with no lora")
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):

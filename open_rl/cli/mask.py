@@ -51,15 +51,12 @@ def _runs(chat: Chat, sequence: TokenSequence) -> Iterator[tuple[str, bool]]:
 
 
 def _record(chat: Chat, episode: Episode) -> dict[str, Any]:
-    return {
-        "sequences": [
-            {"token_ids": sequence.token_ids.tolist(), "loss_mask": _loss_mask(sequence).tolist()}
-            for sequence in episode.sequences
-        ],
-        "trained_text": [
-            text for s in episode.sequences for text, trained in _runs(chat, s) if trained
-        ],
-    }
+    sequences = [
+        {"token_ids": sequence.token_ids.tolist(), "loss_mask": _loss_mask(sequence).tolist()}
+        for sequence in episode.sequences
+    ]
+    texts = [text for s in episode.sequences for text, trained in _runs(chat, s) if trained]
+    return {"sequences": sequences, "trained_text": texts}
 
 
 def _show(chat: Chat, origin: str, episode: Episode) -> None:

@@ -23,9 +23,8 @@ def run(args: Namespace) -> None:
             del lines[step]["reward/wrong"]
     for name, files in saved_evaluations(run_dir.rollouts).items():
         for step, file in files.items():
-            lines[step] |= eval_metrics(
-                list(load_groups(file).values()), pass_reward, f"eval/{name}/"
-            )
+            groups = list(load_groups(file).values())
+            lines[step] |= eval_metrics(groups, pass_reward, f"eval/{name}/")
     if not lines:
         raise RunDirError(f"{run_dir.rollouts} holds no rollouts")
     for step, metrics in sorted(lines.items()):

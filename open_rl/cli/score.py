@@ -106,9 +106,8 @@ async def _report(scorer: Scorer, pairs: list[tuple[Task, Episode]], as_json: bo
     if modules:
         names = ", ".join(f"{name} ({count:,})" for name, count in modules.most_common(MAX_SHOWN))
         fix = "To add a package, list it in the code reward's option `packages`"
-        print(
-            printable(f"Replies tried to import what the sandbox lacks: {names}. {fix}"), file=notes
-        )
+        note = f"Replies tried to import what the sandbox lacks: {names}. {fix}"
+        print(printable(note), file=notes)
     if counts["failed"] == len(pairs):
         raise RewardError("the rewards failed on every row")
 
@@ -132,10 +131,8 @@ def _parse(origin: str, columns: dict[str, Any]) -> tuple[Task, Episode]:
     if isinstance(completion, str):
         episode.text.completion = completion
     elif turns := [message for message in completion if message["role"] == "assistant"]:
-        reasoning = turns[-1].get("reasoning_content")
-        episode.text.completion = (OPEN + reasoning + CLOSE if reasoning else "") + turns[-1][
-            "content"
-        ]
+        reasoning, answer = turns[-1].get("reasoning_content"), turns[-1]["content"]
+        episode.text.completion = OPEN + reasoning + CLOSE + answer if reasoning else answer
         episode.text.messages = completion
         prompt = prompt or []
     opened = isinstance(prompt, str) and bool(unclosed_reasoning(prompt))

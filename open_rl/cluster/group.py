@@ -42,9 +42,8 @@ def process_group(resources: ResourcesConfig) -> Iterator[None]:
         yield
         return
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(
-            max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"]))
-        )
+        local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     try:
         on_gpu = torch.cuda.is_available() and resources.gpus_per_node != 0
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"

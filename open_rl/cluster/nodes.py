@@ -22,10 +22,9 @@ from open_rl.errors import ClusterError, ConfigError
 from open_rl.system.processes import Child
 
 LOOPBACK = "127.0.0.1"
+_LOOPBACK_DEVICE = "lo0" if sys.platform == "darwin" else "lo"
 # On one machine, torch.distributed has no reason to listen on the network.
-LOOPBACK_ONLY = dict.fromkeys(
-    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
-)
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK_DEVICE, "NCCL_SOCKET_IFNAME": _LOOPBACK_DEVICE}
 _NUMBER_VARIABLES = ("OPEN_RL_NODE", "SLURM_PROCID", "BEAKER_REPLICA_RANK")
 
 

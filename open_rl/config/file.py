@@ -51,13 +51,10 @@ class _StrictLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{key.value} is set twice", key.start_mark
-                    )
-                seen.add(key.value)
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
@@ -191,10 +188,8 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
         return value
     key, *rest = keys
     is_short_form = isinstance(node, str) or callable(node)
-    if key.isdecimal() and (
-        is_short_form or isinstance(node, dict)
-    ):  # It stands for a list of one.
-        node = [node]
+    if key.isdecimal() and (is_short_form or isinstance(node, dict)):
+        node = [node]  # A single entry stands for a list of one.
     if isinstance(node, list) and len(node) == 1 and not key.isdecimal():
         key, rest = "0", keys
     if isinstance(node, list):
@@ -202,9 +197,8 @@ def _with(node: Any, keys: list[str], value: Any, parent: str = "") -> Any:
             raise ConfigError(
                 f"{parent} is a list of {len(node)}: choose one, as in {parent}.0.KEY=VALUE"
             )
-        return [
-            _with(old, rest, value, parent) if i == int(key) else old for i, old in enumerate(node)
-        ]
+        index = int(key)
+        return [*node[:index], _with(node[index], rest, value, parent), *node[index + 1 :]]
     if is_short_form:  # Expand a section such as `reward: math` or `train: a.jsonl`.
         node = {_SHORT_FORMS.get(parent, "path"): node}
     section = node if isinstance(node, dict) else {}

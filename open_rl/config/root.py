@@ -144,9 +144,8 @@ class Config(Section):
             raise ValueError(
                 "rollout.samples_per_prompt: a reply needs another to be compared with"
             )
-        if objective.minibatches > (
-            samples := rollout.prompts_per_step * rollout.samples_per_prompt
-        ):
+        samples = rollout.prompts_per_step * rollout.samples_per_prompt
+        if objective.minibatches > samples:
             raise ValueError(f"objective.minibatches: a step has only {samples} samples")
         return self
 

@@ -61,14 +61,10 @@ def from_arrow(row: dict[str, Any], source: DataSource) -> dict[str, Any] | Data
     would print them. A row that is nested too deeply is returned as a DataError.
     """
     renamed = [old for new, old in source.columns.items() if new.lower() in _STRUCTURED_COLUMNS]
+    nested = (name for name, value in row.items() if type(value) in (dict, list))
+    structured = (name for name in nested if name.lower() in _STRUCTURED_COLUMNS or name in renamed)
     try:
-        return {
-            name: _without_nulls(require_shallow(value, name))
-            if type(value) in (dict, list)
-            and (name.lower() in _STRUCTURED_COLUMNS or name in renamed)
-            else value
-            for name, value in row.items()
-        }
+        return row | {name: _without_nulls(require_shallow(row[name], name)) for name in structured}
     except DataError as error:
         return error
 

@@ -101,12 +101,11 @@ def _read_saved(source: DataSource, folder: Path, default_split: str) -> Rows:
         raise DataError(f"{source.path}: this saved dataset has no {key}s; leave `{key}` out")
     if not isinstance(saved, DatasetDict):
         return _read_table(source, saved, "row")
-    return _select(
-        source,
-        source.split or default_split,
-        list(saved),
-        lambda split: _read_table(source, saved[split], f"{split} row"),
-    )
+
+    def read(split: str) -> Rows:
+        return _read_table(source, saved[split], f"{split} row")
+
+    return _select(source, source.split or default_split, list(saved), read)
 
 
 def _read_dataset(source: DataSource, location: hub.HubLocation | None, split: str) -> Rows:

@@ -69,12 +69,9 @@ class SimulatedRank:
         """Train on `episodes` at a learning rate of 0, and gather the weights for a sampler."""
         module, sizing = self.module, self.module.sizing
         minibatches = module.config.objective.minibatches
+        advantages = [1.0] * len(episodes)
         (batch,) = rank_batches(
-            episodes,
-            [1.0] * len(episodes),
-            sizing.pack_length,
-            pad=sizing.compile,
-            minibatches=minibatches,
+            episodes, advantages, sizing.pack_length, pad=sizing.compile, minibatches=minibatches
         )
         start = time.perf_counter()
         # Reading the metrics waits for the GPU, so this call can be timed.

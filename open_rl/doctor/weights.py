@@ -48,9 +48,8 @@ def check_weights(folder: Path, gpus: int) -> str:
             rollouts.publisher.publish(Weights(buckets, version))
             rollouts.evaluate()
             groups = load_groups(saved_steps(folder / "saved/eval/test")[version]).values()
-            gaps[name] = np.max(
-                [_gap(model, e.sequences[0]) for group in groups for e in group.episodes]
-            )
+            sequences = (episode.sequences[0] for group in groups for episode in group.episodes)
+            gaps[name] = np.max([_gap(model, sequence) for sequence in sequences])
     return require_within(gaps, _LIMIT, "vLLM's worst logprob gap to transformers")
 
 

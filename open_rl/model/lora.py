@@ -36,9 +36,8 @@ def _peft_config(config: LoraConfig, **settings: Any) -> Any:
 def save_adapter_config(config: LoraConfig, base: ModelSource, folder: Path) -> None:
     """Write the adapter_config.json with which peft loads the adapters onto their base model."""
     name = base.repository if base.revision else str(base.folder.resolve())
-    _peft_config(
-        config, task_type="CAUSAL_LM", base_model_name_or_path=name, revision=base.revision
-    ).save_pretrained(folder)
+    origin = {"base_model_name_or_path": name, "revision": base.revision}
+    _peft_config(config, task_type="CAUSAL_LM", **origin).save_pretrained(folder)
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, targets: list[str]) -> None:
@@ -48,9 +47,8 @@ def add_adapters(model: nn.Module, config: LoraConfig, targets: list[str]) -> No
     """
     import peft
 
-    peft.inject_adapter_in_model(
-        _peft_config(config, target_modules=targets), model, low_cpu_mem_usage=True
-    )
+    peft_config = _peft_config(config, target_modules=targets)
+    peft.inject_adapter_in_model(peft_config, model, low_cpu_mem_usage=True)
     for layer in _layers(model):
         layer.lora_A.float()
         layer.lora_B.float()

@@ -94,12 +94,10 @@ class Policy(Transformer):
             for block, kind in zip(self.blocks.values(), self.source.layer_types, strict=True):
                 hidden = block(hidden, layout=layouts[kind])
         # A token is predicted from its parent in the tree, which need not be the token before it.
-        return self.lm_head(
-            hidden[0].index_select(0, to_device(pack.parents[targets], device)),
-            to_device(pack.input_ids[targets], device),
-            temperature,
-            self.embeddings.weight if self.tie_word_embeddings else None,
-        )
+        parents = hidden[0].index_select(0, to_device(pack.parents[targets], device))
+        labels = to_device(pack.input_ids[targets], device)
+        tied_weight = self.embeddings.weight if self.tie_word_embeddings else None
+        return self.lm_head(parents, labels, temperature, tied_weight)
 
     def _lay_out(self, pack: PackedBatch, layer_type: str) -> AttentionLayout:
         """Return the attention kernel and the RoPE tables that all layers of one type share."""
@@ -147,7 +145,6 @@ def _rope_frequencies(source: ModelSource, layer_type: str) -> tuple[Any, float]
         return compute_inv_freqs(rope["rope_theta"], source.head_dim, cpu).numpy(), 1.0
     # Scaled frequencies come from transformers, which defines what the keys of a config mean.
     per_type = layer_type if layer_type in source.config.rope_parameters else None
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](
-        source.config, cpu, layer_type=per_type
-    )
+    compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+    frequencies, scale = compute(source.config, cpu, layer_type=per_type)
     return frequencies.numpy(), scale

@@ -27,11 +27,9 @@ class ObjectiveFunction:
         inputs: Collection[str],
         error: type[OpenRLError],
     ) -> None:
-        name = getattr(config, key)
-        self._label, self._error = f"objective.{key}: {name}", error
-        self._function = builtins.get(name) or user_code.load(
-            name, f"objective.{key}", builtins, ConfigError
-        )
+        name, setting = getattr(config, key), f"objective.{key}"
+        self._label, self._error = f"{setting}: {name}", error
+        self._function = builtins.get(name) or user_code.load(name, setting, builtins, ConfigError)
         if taken := config.options.keys() & {*inputs, *SETTINGS}:
             raise ConfigError(f"objective.options: the name {min(taken)} is taken")
         settings = {key: getattr(config, key) for key in SETTINGS} | config.options

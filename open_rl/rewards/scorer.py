@@ -40,9 +40,8 @@ class Scorer:
         self, task: Task, episodes: Sequence[Episode], max_tokens: int | None = None
     ) -> list[Score]:
         """Return each episode's total score, which includes its env's reward with weight 1."""
-        by_reward = await asyncio.gather(
-            *(self._score(pool, task, episodes, max_tokens) for pool in self._pools)
-        )
+        calls = (self._score(pool, task, episodes, max_tokens) for pool in self._pools)
+        by_reward = await asyncio.gather(*calls)
         applied = [(p, scores) for p, scores in zip(self._pools, by_reward, strict=True) if scores]
         return [
             _combine(episode.score, [(pool.reward, scores[i]) for pool, scores in applied])

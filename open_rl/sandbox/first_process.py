@@ -58,9 +58,8 @@ def serve(control: socket.socket, scratch_bytes: int, seccomp: bytes, preloaded_
     /tmp is untouched, so that the sandbox can be reused.
     """
     steps = ctypes.create_string_buffer(seccomp)
-    header = ctypes.create_string_buffer(
-        struct.pack("HP", len(seccomp) // 8, ctypes.addressof(steps))
-    )
+    sock_fprog = struct.pack("HP", len(seccomp) // 8, ctypes.addressof(steps))
+    header = ctypes.create_string_buffer(sock_fprog)
     untouched = os.stat("/tmp").st_ctime_ns
     gc.freeze()
     control.send(b"ready")

@@ -94,7 +94,6 @@ class Exporter:
 
     def _copy(self, step: int) -> None:
         source = self._final.get(step, self._run_dir.exports / f"step{step}")
-        self._copies.call(
-            copies.__name__, "copy", self._config.copy_to, self._run_id(), source, step
-        )
+        destination = self._config.copy_to
+        self._copies.call(copies.__name__, "copy", destination, self._run_id(), source, step)
         self._copied.add(step)

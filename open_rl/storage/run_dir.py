@@ -121,23 +121,13 @@ class RunDir:
         """Raise if running `config` in this folder would overwrite results or mix two runs."""
         if self.path.is_file():
             raise RunDirError(f"run_dir: {self.path} is a file")
-        copies = config.checkpoint.copy_to
-        if (
-            copies
-            and "://" not in copies
-            and Path(os.path.expanduser(copies)).resolve().is_relative_to(self.path.resolve())
-        ):
+        copies = os.path.expanduser(config.checkpoint.copy_to or "")
+        is_folder = copies and "://" not in copies
+        if is_folder and Path(copies).resolve().is_relative_to(self.path.resolve()):
             raise RunDirError("checkpoint.copy_to: choose a place outside run_dir")
         if not self.format.exists():
-            ours = (
-                self.config,
-                self.metrics,
-                self.rollouts,
-                self.checkpoints,
-                self.description,
-                self.hf,
-            )
-            if taken := [path.name for path in ours if path.exists()]:
+            results = (self.metrics, self.rollouts, self.checkpoints, self.description, self.hf)
+            if taken := [path.name for path in (self.config, *results) if path.exists()]:
                 raise RunDirError(
                     f"run_dir: {self.path} is not a run folder, and a run would overwrite its "
                     f"{', '.join(taken)}; choose another run_dir"

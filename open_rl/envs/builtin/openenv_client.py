@@ -45,12 +45,10 @@ class OpenEnvClient:
 
     async def connect(self) -> None:
         """Open a session, retrying until the server has room for one."""
+        url, session = f"{self._url}/ws", self._session()
         async with _connect_slots(self._url, asyncio.get_running_loop()):
             while True:
-                url = f"{self._url}/ws"
-                self._socket = await self._session().ws_connect(
-                    url, max_msg_size=_MAX_MESSAGE_BYTES
-                )
+                self._socket = await session.ws_connect(url, max_msg_size=_MAX_MESSAGE_BYTES)
                 self._answer = asyncio.create_task(self._socket.receive())
                 try:
                     # A full server accepts the socket, and reports that it is full in a message.

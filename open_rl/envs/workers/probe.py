@@ -48,9 +48,8 @@ async def probe(session: EnvSession | LoopSession, *arguments: Any) -> Probe:
     if isinstance(session, LoopSession):
         return Probe(opening, why_loop_never_rewards(session.function.func))
     after, answers = _random_state(), []
-    state = {
-        name: _stable_hash(_PlainRepr().repr(value)) for name, value in vars(session.env).items()
-    }
+    plain_repr = _PlainRepr().repr
+    state = {name: _stable_hash(plain_repr(value)) for name, value in vars(session.env).items()}
     why_no_reward = why_env_never_rewards(session.env, session.tools.values())
     with suppress(Exception):  # An env need not accept these replies.
         for reply in _REPLIES:

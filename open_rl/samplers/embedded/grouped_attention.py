@@ -49,12 +49,9 @@ class GroupCache:
 
         The reply's last token is left out, because it has not been through the model.
         """
-        return torch.stack(
-            [
-                torch.cat([prompt, self._reply[layer][:, :, row, : self.sampled - 1]], dim=2)
-                for layer, prompt in self._prompt.items()
-            ]
-        )
+        replies = (cache[:, :, row, : self.sampled - 1] for cache in self._reply.values())
+        layers = zip(self._prompt.values(), replies, strict=True)
+        return torch.stack([torch.cat(prompt_and_reply, dim=2) for prompt_and_reply in layers])
 
     def keep(self, rows: list[int]) -> None:
         """Drop every reply except those whose indices are in `rows`."""

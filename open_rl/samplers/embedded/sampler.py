@@ -131,9 +131,8 @@ class EmbeddedSampler:
                 groups.append(_Group(prompt, sampling, requests))
             self._waiting.clear()
             try:
-                finished, version = await asyncio.wrap_future(
-                    self._thread.submit(self._step, groups)
-                )
+                step = self._thread.submit(self._step, groups)
+                finished, version = await asyncio.wrap_future(step)
             except Exception as error:
                 if says_out_of_gpu_memory(str(error)):
                     error = ActorError(f"the embedded sampler {OUT_OF_MEMORY}")
@@ -195,9 +194,8 @@ class EmbeddedSampler:
 def _advance(group: _Group, logits: torch.Tensor) -> list[int]:
     """Append a token to each request, and return the indices of the requests that have ended."""
     sampling, requests = group.sampling, group.requests
-    draws = logits.new_tensor(
-        [request.random.random() for request in requests], dtype=torch.float64
-    )
+    uniforms = [request.random.random() for request in requests]
+    draws = logits.new_tensor(uniforms, dtype=torch.float64)
     tokens, logprobs = choose_tokens(logits, sampling, draws)
     group.cache.sampled += 1
     ended = []

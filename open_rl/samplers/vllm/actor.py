@@ -44,13 +44,9 @@ class Actor:
         # Each request opens a new connection, which costs little. The server could close a
         # kept-alive connection just as a request was sent on it.
         options: dict[str, Any] = {"limit": 0, "force_close": True}
-        self._session = aiohttp.ClientSession(
-            server.url,
-            connector=aiohttp.UnixConnector(str(server.socket), **options)
-            if server.socket
-            else aiohttp.TCPConnector(**options),
-            timeout=aiohttp.ClientTimeout(),
-        )
+        unix = aiohttp.UnixConnector(str(server.socket), **options) if server.socket else None
+        connector, no_timeout = unix or aiohttp.TCPConnector(**options), aiohttp.ClientTimeout()
+        self._session = aiohttp.ClientSession(server.url, connector=connector, timeout=no_timeout)
 
     def give_up(self, reason: str) -> Lost:
         """Mark the actor as lost, and return the error to raise. The first reason given is kept."""

@@ -29,12 +29,8 @@ def script_in(answer: str, cut_off: bool) -> str:
     def rank(i: int) -> tuple[bool, bool, bool, int]:
         block = textwrap.dedent(blocks[i])
         complete = bool(_READS.search(block) and _WRITES.search(block))
-        return (
-            bool(parsed(block)),
-            complete,
-            complete and bool(tags[i]),
-            i if complete else len(block),
-        )
+        tie_break = i if complete else len(block)
+        return bool(parsed(block)), complete, complete and bool(tags[i]), tie_break
 
     best = max(range(len(blocks)), key=rank)
     script, helpers = textwrap.dedent(blocks[best]), _helpers(blocks[:best])

@@ -5,7 +5,6 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,12 +67,11 @@ def find_tests(row: Mapping[str, Any], prompt: Prompt = "") -> AssertTests | Std
 
 def parsed(source: str) -> ast.Module | None:
     """Return the syntax tree of untrusted source, or None if it does not parse."""
-    with (
-        suppress(SyntaxError, ValueError, RecursionError, MemoryError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return ast.parse(source)
-    return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
 def _tests(value: Any, row: Mapping[str, Any], prompt: Prompt) -> AssertTests | StdioTests:

@@ -100,9 +100,8 @@ def final_answers(text: str, numeric: bool, cut_off: bool = False) -> list[str]:
     offered = set(marked if marked or cut_off else [*undenied][-1:])
     # An answer's neighbours may be alternatives to it, and so may theirs, in both directions.
     for i in [*range(1, len(found)), *reversed(range(1, len(found)))]:
-        if len(offered & {i - 1, i}) == 1 and _are_alternatives(
-            found[i - 1], found[i], [i] == marked
-        ):
+        one_is_offered = len(offered & {i - 1, i}) == 1
+        if one_is_offered and _are_alternatives(found[i - 1], found[i], [i] == marked):
             offered |= {i - 1, i}
     answers = [found[i] for i in sorted(offered)]
     if any(_is_left_open(m, cut_off and m is found[-1]) for m in answers):
@@ -189,9 +188,8 @@ def _are_alternatives(first: _Mention, second: _Mention, second_is_marked: bool)
     gap, corrects = second.before, second_is_marked and _CORRECTION.search(second.before)
     if len(gap) == 80 or _DENIAL.search(first.before) or (corrects and " or " not in gap.lower()):
         return False
-    if _HEDGE.fullmatch(gap) or (
-        first.boxed and second.boxed and re.search(rf"^ or|{_OR_ELSE}\Z", gap)
-    ):
+    both_boxed = first.boxed and second.boxed
+    if _HEDGE.fullmatch(gap) or (both_boxed and re.search(rf"^ or|{_OR_ELSE}\Z", gap)):
         # "1.5 hours, or 90 minutes" restates one answer, and so does "2x = 6, or x = 3".
         a, b = (_NOUN.findall(unwrapped(m.text + m.after))[0] for m in (first, second))
         differ = (measures(a) or a) != (measures(b) or b)
@@ -199,7 +197,7 @@ def _are_alternatives(first: _Mention, second: _Mention, second_is_marked: bool)
         solved = _is_step(first.text) and re.search(r"(?<![\\a-z])[a-z]\b", first.text)
         return not (restated or solved)
     # Two boxes form a list if the words between them also occur before or after the pair.
-    if first.boxed and second.boxed:
+    if both_boxed:
         around = {*re.findall(r"\w+", f"{first.before} {second.after} and also vs".lower())}
         return {*re.findall(r"[a-z]{2,}|^ ?=", gap.lower())} <= around - {"so", "then", "step"}
     # In "after day 3, 42 remain", the comma ends a clause and does not make a list.
