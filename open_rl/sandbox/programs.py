@@ -87,11 +87,10 @@ def run(
     source: str,
     stdin: str = "",
     limits: SandboxLimits | None = None,
-    modules: Sequence[ModuleType] = (),
     packages: Packages | None = None,
 ) -> Result:
     """Run `source` as a script and wait for its result. Any thread may call this function."""
-    with started(source, stdin, limits or SandboxLimits(), modules, packages=packages) as result:
+    with started(source, stdin, limits or SandboxLimits(), packages=packages) as result:
         return result()
 
 
