@@ -49,6 +49,15 @@ def describe(bucket: WeightBucket) -> dict[str, Any]:
     }
 
 
+def send_update(sampler: SamplerProxy, parts: Iterable[dict[str, Any]], version: int) -> float:
+    """Pause the sampler, have it load each part in turn, and return the seconds that it paused."""
+    parts = with_first_ready(parts)
+    call(sampler, "pause")
+    for part in parts:
+        call(sampler, "load_weights", part)
+    return call(sampler, "resume", version)
+
+
 def by_file(
     sampler: SamplerProxy, buckets: Iterable[WeightBucket], version: int, *, folder: Path
 ) -> float:
@@ -63,9 +72,7 @@ def by_file(
             paths.append(folder / f"{secrets.token_hex(8)}.safetensors")
             with writing(paths[-1]):
                 save_file(bucket, paths[-1])
-        call(sampler, "pause")
-        call(sampler, "load_weights", {"paths": list(map(str, paths))})
-        return call(sampler, "resume", version)
+        return send_update(sampler, [{"paths": list(map(str, paths))}], version)
     finally:
         for path in paths:
             path.unlink(missing_ok=True)

@@ -9,13 +9,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from open_rl.samplers.transfer.base import (
-    SamplerProxy,
-    WeightBucket,
-    call,
-    describe,
-    with_first_ready,
-)
+from open_rl.samplers.transfer.base import SamplerProxy, WeightBucket, describe, send_update
 
 # These two arguments of `rebuild_cuda_tensor` locate torch's count of a shared tensor's readers.
 _READER_COUNT = slice(11, 13)
@@ -23,11 +17,7 @@ _READER_COUNT = slice(11, 13)
 
 def by_cuda_ipc(sampler: SamplerProxy, buckets: Iterable[WeightBucket], version: int) -> float:
     """Send weights through a shared buffer, and return the seconds for which sampling paused."""
-    parts = with_first_ready(in_shared_buffer(buckets))
-    call(sampler, "pause")
-    for part in parts:
-        call(sampler, "load_weights", part)
-    return call(sampler, "resume", version)
+    return send_update(sampler, in_shared_buffer(buckets), version)
 
 
 def in_shared_buffer(buckets: Iterable[WeightBucket]) -> Iterator[dict[str, Any]]:
