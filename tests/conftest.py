@@ -18,6 +18,8 @@ os.environ.update(
 if "PYTEST_XDIST_WORKER" in os.environ and os.cpu_count() < 4:
     os.environ["OMP_NUM_THREADS"] = "1"  # The other worker has the other core.
 
+import gzip
+import json
 import subprocess
 import sys
 from functools import cache
@@ -75,8 +77,33 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chatml_model(tmp_path_factory):
+    """The folder of a model without weights, whose template can carry tools."""
+    import scripted
+    import tiny
+    from paths import ROOT
+
+    tokenizer = tiny.bytewise_tokenizer((ROOT / "configs/tool_use/chat_template.jinja").read_text())
+    tokenizer.eos_token = "<|im_end|>"
+    return scripted.describe_model(tmp_path_factory.mktemp("chatml"), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def humaneval():
+    from paths import SHARED
+
+    file = SHARED / "data" / "humaneval" / "HumanEval.jsonl.gz"
+    if not file.exists():
+        pytest.skip("HumanEval is not at ../shared/data/humaneval")
+    with gzip.open(file) as lines:
+        return [json.loads(line) for line in lines]
+
+
+@pytest.fixture(scope="session")
 def gsm8k():
-    folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+    from paths import SHARED
+
+    folder = SHARED / "data" / "gsm8k"
     if not folder.is_dir():
         pytest.skip("GSM8K is not at ../shared/data/gsm8k")
     return folder
@@ -85,7 +112,9 @@ def gsm8k():
 @pytest.fixture(scope="session")
 def real_tokenizers(request):
     """A folder with three real tokenizers, and real chat templates under templates/."""
-    builder = Path(__file__).parents[2] / "shared" / "chat-masks" / "build_tokenizers.py"
+    from paths import SHARED
+
+    builder = SHARED / "chat-masks" / "build_tokenizers.py"
     if not builder.is_file():
         pytest.skip("the reference masks are not at ../shared/chat-masks")
     folder = request.config.cache.mkdir("tokenizers")

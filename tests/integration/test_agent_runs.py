@@ -1,13 +1,13 @@
 """Whole multi-turn runs, with real samplers."""
 
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 import reference
 import tiny
 from open_rl import Episode
+from paths import ROOT
 
 pytestmark = pytest.mark.slow
 VLLM = "vllm" if find_spec("vllm") else pytest.param("vllm", marks=pytest.mark.skip("needs vLLM"))
@@ -54,7 +54,7 @@ def test_later_turns_and_forks_agree_with_trainer_and_transformers(backend, tiny
 
 @pytest.mark.soak
 def test_the_tool_use_recipe_learns_to_call_the_calculator(tmp_path, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
+    monkeypatch.chdir(ROOT)
     tiny.open_rl("train", "configs/sft.yaml", f"run_dir={tmp_path / 'sft'}", "data.eval=null")
     settings = [f"model={tmp_path / 'sft' / 'hf'}", f"run_dir={tmp_path}", "data.eval.limit=16"]
     settings += ["rollout.max_staleness=0", "trainer.precision=float32", "actor.backend=embedded"]

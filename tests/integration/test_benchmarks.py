@@ -5,7 +5,6 @@ import subprocess
 import sys
 from argparse import Namespace
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,6 +20,7 @@ from benchmarks.stand_in import build_stand_in, stand_in_config
 from benchmarks.watch import read_steps
 from benchmarks.window import Window, sampled_during
 from benchmarks.workloads import WORKLOADS
+from paths import ROOT
 
 
 def steps_of(seconds):
@@ -87,9 +87,9 @@ def test_trls_turns_wait_once_for_their_tools_and_mask_the_results(tmp_path):
         _generate_single_turn=lambda ids, *_: ([[9] * row[0] + [0] for row in ids], None, None),
     )
     waits = []
-    played = trl_rollout(SlowTool(2, 1.0, "w8"), [[1], [3], [6]], trainer, waits.append)
-    assert played["completion_ids"][0] == [9, 0, 3, 8, 0, 4, 9, 0]
-    assert played["env_mask"] == [[1, 1, 0, 0, 0, 0, 1, 1], [1] * 4 + [0] * 4 + [1], [1] * 7]
+    rollout = trl_rollout(SlowTool(2, 1.0, "w8"), [[1], [3], [6]], trainer, waits.append)
+    assert rollout["completion_ids"][0] == [9, 0, 3, 8, 0, 4, 9, 0]
+    assert rollout["env_mask"] == [[1, 1, 0, 0, 0, 0, 1, 1], [1] * 4 + [0] * 4 + [1], [1] * 7]
     assert len(waits) == 1
 
 
@@ -125,7 +125,7 @@ def test_our_side_of_a_small_agent_workload():
     load = ["prompts_per_step=2", "samples_per_prompt=2", "turns=3", "max_latency=0.1"]
     command = [sys.executable, "-m", "benchmarks.compare", "agent", "--miniature", "--only=ours"]
     command += ["--steps=2", "--set=rollout.max_staleness=0", *(f"--load={n}" for n in load)]
-    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    run = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert run.returncode == 0, run.stderr
     assert "ours: step 3 " in run.stderr
     result = json.loads(run.stdout)

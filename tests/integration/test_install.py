@@ -18,9 +18,10 @@ from packaging.requirements import Requirement
 
 import manual
 import tiny
-from manual import EXTRAS, ROOT
+from manual import EXTRAS
 from open_rl import load_config
 from open_rl.cli import main
+from paths import ROOT
 
 UV = Path(sys.executable).with_name("uv")
 SET_UP, TRY_IT, *_ = manual.blocks(ROOT / "docs" / "first-run.md")

@@ -25,8 +25,8 @@ from open_rl import Config, load_config
 from open_rl.cli import main
 from open_rl.cluster.launch.job import freeze
 from open_rl.storage.run_dir import RunDir
+from paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 HOSTILE = "a b'c\"d $(touch ran) `touch ran` $HOME %j \\ {{.Env}} é\n#SBATCH --hold"
 SECRET = "hf_abcdefghijklmnopqrstuvwxyz"
 ON_BEAKER = ["beaker.image=me/open-rl", "beaker.weka.bucket=/weka", "run_dir=/weka/me/run"]
@@ -396,7 +396,7 @@ def test_a_missing_extra_is_named(launch, monkeypatch):
 
 
 def test_overrides_may_follow_the_flag(no_slurm):
-    config = Path(__file__).parents[2] / "configs" / "gsm8k.yaml"
+    config = ROOT / "configs" / "gsm8k.yaml"
     printed = tiny.open_rl("launch", "slurm", config, "seed=7", "--dry-run", "steps=3").stdout
     assert "steps: 3\n" in printed and "seed: 7\n" in printed
     assert "--dryrun" in tiny.open_rl("launch", "slurm", config, "--dryrun", status=2).stderr

@@ -1,7 +1,6 @@
 """FSDP2 and HSDP give the gradients and metrics of one loop, whatever the objective."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +9,12 @@ import torch
 import papers
 import reference
 import tiny
+from objectives import OBJECTIVES, sections
 from open_rl import pack_sequences, rank_batches
 from open_rl.packing.batches import deal_packs
 from open_rl.packing.packs import empty_pack
 from open_rl.training.sizing import TrainerSizing
-from test_objectives import OBJECTIVES, sections
+from paths import SUPPORT
 from trainers import SIZING, build, run
 
 # The model, the objective, how many packs have tokens (None to spread them), the sizing, and LoRA.
@@ -44,9 +44,7 @@ ON_RANKS = {
 def on_ranks(cases, ranks, tmp_path):
     exchange = tmp_path / "exchange.pickle"
     exchange.write_bytes(pickle.dumps(cases))
-    tiny.open_rl(
-        Path(__file__).parents[1] / "support/on_ranks.py", exchange, launcher=tiny.torchrun(ranks)
-    )
+    tiny.open_rl(SUPPORT / "on_ranks.py", exchange, launcher=tiny.torchrun(ranks))
     return pickle.loads(exchange.read_bytes())
 
 

@@ -15,8 +15,8 @@ import scripted
 from open_rl import load_config, make_plan
 from open_rl.data import hub, sources
 from open_rl.model import source
+from paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 RECIPES = ["gsm8k", "qwen3_4b_dapo_math", "qwen3_4b_python_agent", "olmo3_7b_math_code"]
 needs_sandbox = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -142,10 +142,10 @@ def plan_of(request, monkeypatch, tmp_path):
     return lambda recipe: make_plan(config_of(recipe))
 
 
-def play(plan, *cases):
+def run_cases(plan, *cases):
     """Each case is a task, and then the turns of a reply to it."""
     tasks, scripts = [task for task, *_ in cases], [turns for _, *turns in cases]
-    return [episode for episode, _ in scripted.play(replace(plan, train=tasks), *scripts)]
+    return scripted.episodes(replace(plan, train=tasks), *scripts)
 
 
 def rewards(episodes):
@@ -160,7 +160,7 @@ def test_gsm8k_rewards_the_final_number(plan_of):
     plan = plan_of("gsm8k")
     pears, figs = plan.tasks
     assert shown(plan, figs).endswith("How many are left?\n<|assistant|>\n")
-    episodes = play(
+    episodes = run_cases(
         plan,
         (pears, "They hold 40 * 30 = 1200 pears."),
         (pears, "They hold 40 + 30 = 70 pears."),
@@ -178,7 +178,7 @@ def test_the_base_model_is_asked_for_a_box_and_stops_at_either_end_token(plan_of
         assert "\\boxed{}" in shown(plan, task)
         assert shown(plan, task).endswith("$.<|im_end|>\n<|im_start|>assistant\n")
     assert plan.model.tokenizer.decode(plan.model.stop_ids) == "<|endoftext|><|im_end|>"
-    episodes = play(
+    episodes = run_cases(
         plan,
         (primes, r"The 10 primes add up to $\boxed{129}$."),
         (primes, r"The 10 primes add up to $\boxed{130}$."),
@@ -198,7 +198,7 @@ def test_the_agent_runs_python_and_is_judged_by_its_last_turn(plan_of):
     code = "sum(n for n in range(2, 30) if all(n % d for d in range(2, n)))"
     call = json.dumps({"name": "python", "arguments": {"code": code}})
     call = f"<tool_call>\n{call}\n</tool_call>"
-    episodes = play(plan, (primes, call, r"\boxed{129}"), (primes, call, r"\boxed{130}"))
+    episodes = run_cases(plan, (primes, call, r"\boxed{129}"), (primes, call, r"\boxed{130}"))
     assert rewards(episodes) == [1, 0]
     reply = plan.model.tokenizer.decode(episodes[0].sequences[0].reply_ids)
     assert "<tool_response>\n129\n</tool_response>" in reply
@@ -209,7 +209,7 @@ def test_each_row_of_the_mix_is_judged_by_its_own_verifier_alone(plan_of):
     plan = plan_of("olmo3_7b_math_code")
     primes, stem, aime = plan.tasks
     assert "block of Python" in shown(plan, stem) and "\\boxed{}" in shown(plan, aime)
-    episodes = play(
+    episodes = run_cases(
         plan,
         (primes, r"\boxed{129}"),
         (primes, r"\boxed{130}"),

@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,9 +14,10 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 import live
 import reference
 import tiny
+from paths import ROOT
 
 pytestmark = pytest.mark.slow
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 SYNCHRONOUS = {
     "steps": 6,
     "rollout": {"max_staleness": 0, "temperature": 0.7, "drop_equal_rewards": False},

@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM
 
 import reference
 import tiny
-from manual import ROOT
+from mock_wandb import workspace_patterns
 from open_rl.cli import main
 from open_rl.storage.run_dir import RunDir
 from open_rl.storage.saved_rollouts import load_gaps, load_groups, saved_steps
-from test_dashboard import workspace_patterns
+from paths import ROOT
 
 pytestmark = pytest.mark.slow
 

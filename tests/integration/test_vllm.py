@@ -12,7 +12,6 @@ import stat
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -34,12 +33,13 @@ from open_rl.samplers.transfer import ipc as ipc_transfer
 from open_rl.samplers.vllm.actor_pool import ActorPool
 from open_rl.samplers.vllm.server import start_server, users_server
 from open_rl.system.processes import private_folder
+from paths import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 EXACT = {"actor": {"backend": "vllm"}, "trainer": {"precision": "float32"}}
 ONE_DEVICE = {"gpus_per_node": min(1, torch.cuda.device_count())}
 ON_EITHER = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart"
+QUICKSTART = ROOT / "configs" / "quickstart"
 
 
 @ON_EITHER
@@ -160,7 +160,7 @@ def test_the_server_in_the_manual_takes_every_parameter_and_a_run(
     url, model = f"http://127.0.0.1:{port}", tiny_model("olmo3")
     config = tiny.write_run(tmp_path, model, actor={"urls": url}, rollout={"max_staleness": 0})
     plan = make_plan(load_config(config))
-    manual = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text()
+    manual = (ROOT / "docs" / "cluster.md").read_text()
     flags = shlex.split(re.search(r"vllm serve MODEL(.*?)```", manual, re.S)[1].replace("\\\n", ""))
     flags += [f"--model={model}", "--host=127.0.0.1", f"--port={port}", "--dtype=float32"]
     flags += ['--weight-transfer-config={"backend": "file"}', "--enforce-eager", "--block-size=32"]

@@ -27,8 +27,9 @@ from aiohttp.test_utils import TestServer
 
 import manual
 import manual_reader
-from manual import PAGES, ROOT
+from manual import PAGES
 from manual_reader import Reader, forked
+from paths import ROOT
 
 each_page = pytest.mark.parametrize(
     "page", PAGES, ids=lambda page: str(page.relative_to(ROOT)).removeprefix("docs/")

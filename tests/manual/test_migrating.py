@@ -13,8 +13,9 @@ import yaml
 import tiny
 from open_rl import Config
 from open_rl.config.file import config_keys, load_config
+from paths import ROOT
 
-PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+PAGE = (ROOT / "docs" / "migrating.md").read_text()
 # Read as text, since importing the trainer takes seconds.
 TRAINER = (Path(trl.__file__).parent / "trainer" / "grpo_trainer.py").read_text()
 HERE, TRL = 0, 1

@@ -23,11 +23,11 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 import forks
 import scripted
 import tiny
-from manual import ROOT
 from open_rl import cli, load_config, make_plan
 from open_rl.cli.parser import parse_args
 from open_rl.cli.summary import describe_plan
 from open_rl.config.file import parse_yaml
+from paths import ROOT
 
 HUB_MODEL = r"\b(?:allenai|HuggingFaceTB|meta-llama|Qwen)/[\w.-]+"
 FILE_TOOLS = {"cat", "cp", "cut", "grep", "head", "ls", "mkdir", "mv", "sort", "tail", "wc"}
@@ -124,7 +124,7 @@ async def _tool_schemas(plan):
 
 
 def _plan_and_call_tools(path):
-    """Planning plays the env and scores a reply, as in `open-rl check`, but calls no tool."""
+    """Planning runs the env and scores a reply, as in `open-rl check`, but calls no tool."""
     plan = make_plan(load_config(path))
     print(*describe_plan(plan), sep="\n")
     own = {tool.rpartition(":")[2] for tool in plan.config.tools if ":" in tool}
@@ -133,7 +133,7 @@ def _plan_and_call_tools(path):
         wanted = schemas[name]["parameters"]
         given = {k: ARGUMENTS[wanted["properties"][k]["type"]] for k in wanted.get("required", ())}
         call = json.dumps({"name": name, "arguments": given})
-        ((episode, _),) = scripted.play(plan, [f"<tool_call>{call}</tool_call>", "1"])
+        ((episode, _),) = scripted.run(plan, [f"<tool_call>{call}</tool_call>", "1"])
         result = episode.text.messages[1]
         assert result["role"] == "tool" and not result["content"].startswith("Error:"), result
 

@@ -1,4 +1,4 @@
-"""Plays episodes with real templates, tools and envs, and replies written by the test."""
+"""Runs episodes with real templates, tools and envs, and replies written by the test."""
 
 import asyncio
 import json
@@ -51,7 +51,7 @@ class Script:
         return turn
 
 
-def play(plan, *scripts, requests=99):
+def run(plan, *scripts, requests=99):
     """An episode for each script, on the task at its place. Also returns each one's turns."""
     samplers = [Script(plan, replies) for replies in scripts]
     budget, sampling = CacheBudget(10**6, requests), Sampling(1, plan.model.stop_ids)
@@ -70,3 +70,8 @@ def play(plan, *scripts, requests=99):
             )
 
     return asyncio.run(together())
+
+
+def episodes(plan, *scripts, **options):
+    """Return only the episodes of `run`."""
+    return [episode for episode, _ in run(plan, *scripts, **options)]

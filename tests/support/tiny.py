@@ -19,6 +19,7 @@ from open_rl.rollout.cache_budget import CacheBudget
 from open_rl.rollout.episode_runner import EpisodeRunner
 from open_rl.rollout.group_runner import GroupRunner
 from open_rl.rollout.turns import EpisodeLimits
+from paths import ROOT
 
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCAB = 48
@@ -26,6 +27,10 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+_PARAMS = {"type": "object", "properties": {"q": {"type": "string", "description": "d"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "find", "description": "d", "parameters": _PARAMS}}
+]
 _WINDOW = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = {**_YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -170,9 +175,7 @@ def read_jsonl(path):
 
 def undocumented(names):
     """Those metrics, or fields of a saved rollout, that the manual does not list."""
-    listed = re.findall(
-        r"`([^`]+)`", (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-    )
+    listed = re.findall(r"`([^`]+)`", (ROOT / "docs" / "metrics.md").read_text())
     listed += [f"eval/<set>/{name}" for name in listed if name.startswith(("episode/", "dataset/"))]
     patterns = [re.sub(r"<\w+>", "[^/]+", re.escape(name)) for name in listed]
     return [name for name in names if not any(re.fullmatch(p, name) for p in patterns)]

@@ -4,7 +4,6 @@ import json
 import random
 import re
 from itertools import count
-from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
@@ -17,12 +16,8 @@ from open_rl.chat.template import Chat
 from open_rl.cli import main
 from open_rl.data.messages import conversation_of, parse_messages
 from open_rl.errors import DataError
-
-SHARED = Path(__file__).parents[4] / "shared" / "chat-masks"
-PARAMETERS = {"type": "object", "properties": {"q": {"type": "string", "description": "d"}}}
-TOOLS = [
-    {"type": "function", "function": {"name": "find", "description": "d", "parameters": PARAMETERS}}
-]
+from paths import ROOT, SHARED
+from tiny import TOOLS
 
 
 def message(role):
@@ -57,7 +52,7 @@ def turns_of(chat, messages, **columns):
 
 
 def test_the_command_gives_the_six_reference_cases(real_tokenizers, tmp_path, capsys):
-    cases = tiny.read_jsonl(SHARED / "cases.jsonl")
+    cases = tiny.read_jsonl(SHARED / "chat-masks" / "cases.jsonl")
     assert len(cases) == 6
     for family in ("qwen3", "qwen25", "distill_qwen"):
         rows = [case for case in cases if case["tokenizer"] == family]
@@ -174,7 +169,7 @@ def test_every_template_trains_each_turn_once_and_nothing_else_or_is_listed(real
                     and not chat.template_format(conversation_of([], {}, [])).content_as_parts
                 ):
                     assert_as_transformers_renders(chat.tokenizer, messages, index, context, text)
-    manual = (Path(__file__).parents[3] / "docs" / "chat.md").read_text()
+    manual = (ROOT / "docs" / "chat.md").read_text()
     rows = dict(re.findall(r"^\| (.*?) \|.*\|(.*)\|$", manual, re.MULTILINE))
     assert {name: re.findall(r"`(\w+)`", rows.get(name, "")) for name in CASES} == refused
 

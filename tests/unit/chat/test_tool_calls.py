@@ -7,8 +7,7 @@ import pytest
 from open_rl.chat.template import Chat
 from open_rl.chat.tool_calls import MAX_MALFORMED, Call, find_parser
 from open_rl.types import Conversation
-from test_masks import TOOLS
-from tiny import bytewise_tokenizer
+from tiny import TOOLS, bytewise_tokenizer
 
 QWEN, LLAMA, OLMO, R1 = "qwen2_5", "llama3_1", "olmo3_instruct", "deepseek_r1_distill"
 QUESTION = {"role": "user", "content": "q"}

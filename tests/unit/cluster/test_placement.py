@@ -31,11 +31,11 @@ def test_no_gpu_has_two_jobs_and_what_was_asked_for_is_given(nodes, gpus, ranks,
     if placement.shared:
         assert len(used) == nodes * gpus and placement.actors == (ActorPlacement(0, (0,)),)
     else:
-        used += [(seat.node, gpu) for seat in placement.actors for gpu in seat.gpus]
+        used += [(actor.node, gpu) for actor in placement.actors for gpu in actor.gpus]
     assert len(set(used)) == len(used) and all(gpu < gpus for _, gpu in used)
     assert {node for node, _ in used} == set(range(nodes)) and placement.rank_nodes[0] == 0
     assert ranks in (None, len(placement.rank_nodes)) and actors in (None, len(placement.actors))
-    assert placement.actors and {len(seat.gpus) for seat in placement.actors} == {width}
+    assert placement.actors and {len(actor.gpus) for actor in placement.actors} == {width}
 
 
 @pytest.mark.parametrize(

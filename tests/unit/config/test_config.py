@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -8,8 +7,8 @@ import tiny
 from open_rl import load_config
 from open_rl.config.file import config_keys, dump_config
 from open_rl.errors import ConfigError
+from paths import ROOT
 
-ROOT = Path(__file__).parents[3]
 WHOLE = """\
 model: HuggingFaceTB/SmolLM2-135M-Instruct    # a Hub name or a folder
 run_dir: runs/gsm8k

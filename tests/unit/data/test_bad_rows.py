@@ -34,7 +34,7 @@ BAD = {
 @pytest.fixture
 def plan(tiny_model, tmp_path, monkeypatch):
     async def try_episodes(*_):
-        """The trial of the rewards takes a process, and no bad row reaches it."""
+        """The preflight of the rewards takes a process, and no bad row reaches it."""
 
     monkeypatch.setattr("open_rl.run.plan.try_episodes", try_episodes)
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
-from mock_hub import mock_hub
 
+from mock_hub import mock_hub
 from open_rl.config import DataConfig, DataSource
 from open_rl.data.hub import pin_revision
 from open_rl.data.rows import parse_columns, parse_prompt, reference_answers

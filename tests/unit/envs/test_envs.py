@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,10 +11,10 @@ from open_rl.envs.tools import tool_schema
 from open_rl.errors import DataError, EnvError
 from open_rl.rollout.metrics import eval_metrics
 from open_rl.types import Group
-from test_builtin_envs import openenv_server
-from tiny import bytewise_tokenizer
+from openenv_game import openenv_server
+from paths import ROOT
+from scripted import episodes
 
-ROOT = Path(__file__).parents[3]
 TOOLS = """
 import asyncio, os, sys, time
 from pathlib import Path
@@ -55,23 +54,11 @@ def results(episode):
     return [message["content"] for message in episode.text.messages if message["role"] == "tool"]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chatml")
-    tokenizer = bytewise_tokenizer((ROOT / "configs/tool_use/chat_template.jinja").read_text())
-    tokenizer.eos_token = "<|im_end|>"
-    return scripted.describe_model(folder, tokenizer)
-
-
 @pytest.fixture
-def plan(model, tmp_path):
+def plan(chatml_model, tmp_path):
     before = set(psutil.Process().children(recursive=True))
-    yield lambda *args, **sections: scripted.plan_for(tmp_path, model, *args, **sections)
+    yield lambda *args, **sections: scripted.plan_for(tmp_path, chatml_model, *args, **sections)
     assert set(psutil.Process().children(recursive=True)) <= before
-
-
-def episodes(plan, *scripts, **options):
-    return [episode for episode, _ in scripted.play(plan, *scripts, **options)]
 
 
 def test_a_schema_comes_from_the_signature_as_in_transformers():
@@ -399,7 +386,7 @@ def test_the_agent_loop_in_the_manual_trains_its_masked_ids(form, plan):
     if form == "wrapped":
         source += "import functools\nagent = functools.wraps(agent)(lambda f=agent, **k: f(**k))"
     loop = plan(source, env="MINE:agent", rollout={"max_tokens": 40})
-    (whole, turns), (cut, _) = scripted.play(loop, ["5", "4"], ["5" * 38])
+    (whole, turns), (cut, _) = scripted.run(loop, ["5", "4"], ["5" * 38])
     decode = loop.model.tokenizer.decode
     assert (
         decode(whole.sequences[0].reply_ids[whole.sequences[0].trained]) == "5<|im_end|>4<|im_end|>"

@@ -8,12 +8,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 from huggingface_hub import constants
+from open_rl.cli.on_config import _plan_training
 from safetensors.torch import load_file, save_file
 
 import reference
 import tiny
 from open_rl import GRPOTrainModule, ModelSource
-from open_rl.cli.on_config import _plan_training
 from open_rl.config import DataConfig, LoraConfig
 from open_rl.config.file import load_config
 from open_rl.errors import ModelError

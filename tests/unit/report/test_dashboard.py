@@ -8,27 +8,9 @@ import psutil
 import pytest
 
 import live
+from mock_wandb import KEY, as_wandb, patterns_of, sections_of, workspace_patterns
 from open_rl.cli import dashboard, main
 from open_rl.report.questions import QUESTIONS
-from open_rl.report.wandb.dashboard import build_workspace
-from test_wandb import KEY, as_wandb
-
-
-def sections_of(spec):
-    return spec["section"]["panelBankConfig"]["sections"]
-
-
-def patterns_of(plot):
-    if plot.get("useMetricRegex"):
-        return plot["metricRegex"].removeprefix("^(").removesuffix(")$").split("|")
-    return [re.escape(name) for name in plot["metrics"]]
-
-
-def workspace_patterns():
-    """A regex for each metric in the spec that is sent to wandb, for `re.fullmatch`."""
-    spec = build_workspace("e", "p", "n")._to_model().spec.model_dump(by_alias=True)
-    shown = [panel["config"] for section in sections_of(spec) for panel in section["panels"]]
-    return [pattern for plot in shown if "chartTitle" in plot for pattern in patterns_of(plot)]
 
 
 class Server:

@@ -3,7 +3,6 @@
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +17,9 @@ from open_rl.report.html.token_text import TokenTexts
 from open_rl.storage.run_dir import RunDir, exclusive
 from open_rl.storage.saved_rollouts import save_gaps, save_groups, step_file
 from open_rl.types import Group, Score, Task
+from paths import SUPPORT
 
-FORMAT1 = Path(__file__).parents[2] / "support/format1"
+FORMAT1 = SUPPORT / "format1"
 TOKENIZER = tiny.bytewise_tokenizer("<|end|>").backend_tokenizer
 MARKUP = "</script><script>window.ran=1</script><!--<img src=x onerror=window.ran=1>"
 
@@ -233,19 +233,19 @@ def test_a_click_on_a_curve_browses_that_step(run, page, show):
 
 
 def test_turns_forks_and_split_characters_read_as_they_were_written(tmp_path, page, show):
-    played = episode("é🎉<|end|>")
+    forked = episode("é🎉<|end|>")
     later = episode("答", prompt="aské🎉<|end|>結果")
-    played.add_turn(later.prompt_ids, *later.turns)
+    forked.add_turn(later.prompt_ids, *later.turns)
     later = episode("z", prompt="ask again")
-    played.add_turn(later.prompt_ids, *later.turns)
-    played.text.messages = [
+    forked.add_turn(later.prompt_ids, *later.turns)
+    forked.text.messages = [
         {"role": "assistant", "content": "z"},
         {"role": "tool", "content": "bye"},
     ]
     long = episode("a" * 1000 + "b" + "c" * 1000, prompt="ask more")
     run = new_run(tmp_path / "run")
-    save_groups(run.rollouts, 1, {0: group(played, long)})
-    gaps = np.zeros(played.trained_tokens + long.trained_tokens)
+    save_groups(run.rollouts, 1, {0: group(forked, long)})
+    gaps = np.zeros(forked.trained_tokens + long.trained_tokens)
     gaps[[4, 10, 11 + 1000]] = 1, -3, np.nan  # Inside the emoji, in the fork, and at b.
     save_gaps(run.rollouts, 1, gaps)
     report(run.path)

@@ -1,7 +1,6 @@
 """The callback with the real wandb client and wandb-core, against a mock of wandb's server."""
 
 import json
-import os
 import shlex
 import signal
 import socket
@@ -10,7 +9,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,14 +17,13 @@ import pytest
 
 import live
 import tiny
-from loopback import serve, wait_until
+from loopback import wait_until
+from mock_wandb import as_wandb
 from open_rl.errors import ConfigError
 from open_rl.storage.saved_rollouts import save_groups, step_file
 from open_rl.training.callbacks import wandb as module
 from open_rl.training.callbacks.wandb import WandbCallback
 from open_rl.types import Group, Score, Task
-
-KEY = "0123456789" * 4
 
 
 class Server:
@@ -79,23 +76,6 @@ class Server:
                 self.steps += [] if keys else [row["step"]]
             self.exit_codes += [request["exitcode"]] if "exitcode" in request else []
         return 200, json.dumps({"data": data}).encode()
-
-
-@contextmanager
-def as_wandb(mock, tmp_path, monkeypatch):
-    """Sends wandb to the mock, logged in, with an empty home folder."""
-    for name in [name for name in os.environ if name.startswith("WANDB_")]:
-        monkeypatch.delenv(name)
-    with serve(mock) as mock.url:
-        monkeypatch.setenv("WANDB_BASE_URL", mock.url)
-        monkeypatch.setenv("WANDB_API_KEY", KEY)
-        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-        monkeypatch.setenv("WANDB_X_DISABLE_MACHINE_INFO", "true")  # Or it looks for a cloud.
-        monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-        monkeypatch.setenv("HOME", str(tmp_path))
-        monkeypatch.chdir(tmp_path)  # `wandb sync` writes its logs here.
-        yield mock
-        mock.awake.set()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from open_rl.rewards.verifiers.base import Reply
 from open_rl.rewards.verifiers.code.verifier import Code
-from test_code_verifier import ADD, ASSERTS, PAIRS, SCRIPT, WRONG, fenced, reward
+from solutions import ADD, ASSERTS, PAIRS, SCRIPT, WRONG, fenced, reward
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 

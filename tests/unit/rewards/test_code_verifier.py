@@ -1,7 +1,5 @@
-import gzip
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -9,14 +7,10 @@ from open_rl.errors import RewardError
 from open_rl.rewards.verifiers.base import Reply
 from open_rl.rewards.verifiers.code.verifier import Code
 from open_rl.sandbox.programs import SandboxLimits
+from solutions import ADD, ASSERTS, PAIRS, SCRIPT, WRONG, fenced, reward
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
-ADD = "def add(a, b):\n    return a + b\n"
-WRONG = "def add(a, b):\n    return 3\n"
-ASSERTS = ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]
-SCRIPT = "print(sum(map(int, input().split())))\n"
-PAIRS = [{"input": "1 2\n", "output": "3\n"}, {"input": "2 2\n", "output": "4\n"}]
 CALLS = [{"input": "2\n2", "output": "4", "testtype": "functional"}]
 TEST_ADD = "def test_add():\n    assert add(2, 2) == 4\n"
 SPIN = "import time\nwhile time.process_time() < 20: pass\n"
@@ -25,28 +19,6 @@ COMPLETION = {
     "test": "def check(candidate):\n    assert square(candidate(9)) == 9\n",
     "entry_point": "root",
 }
-
-
-def reward(text, tests=ASSERTS, prompt="", **options):
-    row = tests if isinstance(tests, dict) else {"tests": tests}
-    verifier = Code(**options)
-    assert verifier.problem(row) is None
-    score = verifier.judge(Reply(text, prompt or row.get("prompt", "")), row)
-    assert not score.timed_out
-    return score.reward
-
-
-def fenced(code, tag="python"):
-    return f"```{tag}\n{code}```\n"
-
-
-@pytest.fixture(scope="module")
-def humaneval():
-    path = Path(__file__).parents[4] / "shared/data/humaneval/HumanEval.jsonl.gz"
-    if not path.exists():
-        pytest.skip("HumanEval is not at ../shared/data/humaneval")
-    with gzip.open(path) as lines:
-        return [json.loads(line) for line in lines]
 
 
 @pytest.mark.parametrize(

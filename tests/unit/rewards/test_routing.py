@@ -1,10 +1,8 @@
 """Which verifier judges a row, in a run and under `open-rl score`."""
 
-import gzip
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -117,12 +115,10 @@ def test_every_gsm8k_solution_passes(gsm8k, score):
 
 
 @pytest.mark.slow
-def test_every_humaneval_solution_passes_and_no_empty_body(score):
-    file = Path(__file__).parents[4] / "shared/data/humaneval/HumanEval.jsonl.gz"
-    if not file.exists():
-        pytest.skip("HumanEval is not at ../shared/data/humaneval")
-    rows = list(map(json.loads, gzip.decompress(file.read_bytes()).splitlines()))
-    both = [row | {"completion": text} for row in rows for text in (row["canonical_solution"], "")]
+def test_every_humaneval_solution_passes_and_no_empty_body(humaneval, score):
+    both = [
+        row | {"completion": text} for row in humaneval for text in (row["canonical_solution"], "")
+    ]
     assert score(both, "--reward", "code")[0] == [1, 0] * 164
     assert score(both, "--reward", "code", as_csv=True)[0] == [1, 0] * 164
 

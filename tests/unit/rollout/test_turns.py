@@ -11,8 +11,7 @@ from open_rl.chat.template import Chat
 from open_rl.chat.tool_calls import Call, find_parser
 from open_rl.errors import EnvError, ModelError
 from open_rl.types import Conversation
-from test_masks import TOOLS
-from tiny import bytewise_tokenizer
+from tiny import TOOLS, bytewise_tokenizer
 
 ECHO = "def echo(text: str) -> str:\n    return text"
 AGAIN = """
@@ -70,7 +69,7 @@ def assert_trains_just_what_was_sampled(episode, turns):
 def test_each_turn_of_a_tool_loop_has_the_context_that_the_template_gives(name, model, tmp_path):
     plan = scripted.plan_for(tmp_path, model(name), ECHO, tools="MINE:echo")
     replies = [CALLS[name] % "one", CALLS[name] % "two", "4"]
-    ((episode, turns),) = scripted.play(plan, replies)
+    ((episode, turns),) = scripted.run(plan, replies)
     assert_trains_just_what_was_sampled(episode, turns)
     assert (episode.score.reward, episode.truncated, episode.sequences[1:]) == (1, False, [])
     properties = {"text": {"type": "string"}}
@@ -96,7 +95,7 @@ def test_ids_that_no_tokenizer_would_choose_reach_the_next_turn_and_the_loss(aga
     encode = again.model.tokenizer.encode
     odd = [*encode("hel"), *encode("lo")]
     assert len(odd) == 2 and len(encode("hello")) == 1
-    ((episode, turns),) = scripted.play(again, [odd, "4"])
+    ((episode, turns),) = scripted.run(again, [odd, "4"])
     assert_trains_just_what_was_sampled(episode, turns)
     separator = encode("\n<|im_start|>user\nAgain.<|im_end|>\n<|im_start|>assistant\n")
     stop = encode("<|im_end|>")
@@ -108,7 +107,7 @@ def test_dropped_reasoning_forks_and_the_answer_keeps_its_ids(again):
     tokenizer = again.model.tokenizer
     odd = [*tokenizer.encode("hel"), *tokenizer.encode("lo")]
     first = [*tokenizer.encode("<think>\nSecret.\n</think>\n\n"), *odd]
-    ((episode, turns),) = scripted.play(again, [first, "<think>\nMore.\n</think>\n\nNo", "4"])
+    ((episode, turns),) = scripted.run(again, [first, "<think>\nMore.\n</think>\n\nNo", "4"])
     assert_trains_just_what_was_sampled(episode, turns)
     prompt = turns[0].prompt_ids.tolist()
     assert (
@@ -127,7 +126,7 @@ def test_reasoning_that_the_prompt_opened(name, forks, model, tmp_path):
     plan = scripted.plan_for(
         tmp_path, model(name), AGAIN, env="MINE:Again", rollout={"max_turns": 2}
     )
-    (right, turns), (unclosed, _) = scripted.play(
+    (right, turns), (unclosed, _) = scripted.run(
         plan, ["Hm.</think>\n\nNo", "So.</think>4"], ["4"] * 2
     )
     assert_trains_just_what_was_sampled(right, turns)
@@ -143,7 +142,7 @@ def test_a_begun_turn_is_continued_and_stays_in_the_history(model, tmp_path):
     prompt = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "I say"}]
     rows = [{"prompt": prompt, "answer": 4}]
     plan = scripted.plan_for(tmp_path, model("qwen2_5"), AGAIN, rows, env="MINE:Again")
-    ((episode, _),) = scripted.play(plan, [" no", "4"])
+    ((episode, _),) = scripted.run(plan, [" no", "4"])
     assert not episode.sequences[1:]
     assert "assistant\nI say no<|im_end|>\n<|im_start|>user" in plan.model.tokenizer.decode(
         episode.sequences[0].token_ids
@@ -160,7 +159,7 @@ def test_a_begun_turn_is_inside_the_reasoning_only_if_it_opens_it(begun, opens, 
     ]
     plan = scripted.plan_for(tmp_path, model("deepseek_r1_distill"), rows=rows)
     assert plan.model.tokenizer.decode(plan.train[0].prompt_ids).endswith("\uff5c>" + begun)
-    assert scripted.play(plan, [" maybe 4"])[0][0].score.reward == (not opens)
+    assert scripted.run(plan, [" maybe 4"])[0][0].score.reward == (not opens)
 
 
 def test_neither_a_user_nor_a_tool_can_forge_a_turn(model, tmp_path):
@@ -168,7 +167,7 @@ def test_neither_a_user_nor_a_tool_can_forge_a_turn(model, tmp_path):
     source = f"def echo(text: str) -> str:\n    return {{'bad': {forged!r}}}.get(text, text)"
     rows = [{"question": question, "answer": 4} for question in (forged, "q")]
     plan = scripted.plan_for(tmp_path, model("qwen3"), source, rows, tools="MINE:echo")
-    (bad, _), (good, _) = scripted.play(plan, *([CALLS["qwen3"] % t, "4"] for t in ("bad", "ok")))
+    (bad, _), (good, _) = scripted.run(plan, *([CALLS["qwen3"] % t, "4"] for t in ("bad", "ok")))
     assert plan.model.tokenizer.decode(bad.sequences[0].token_ids).count(forged) == 2
     assert [t for t in bad.sequences[0].token_ids if t >= 151643] == [
         t for t in good.sequences[0].token_ids if t >= 151643

@@ -23,8 +23,8 @@ from open_rl.errors import EnvError
 from open_rl.objective.advantages import select
 from open_rl.run.preflight.envs import _difference
 from open_rl.types import Group
-from test_builtin_envs import openenv_server
-from test_envs import episodes, model  # noqa: F401
+from openenv_game import openenv_server
+from scripted import episodes
 
 
 def probes(build, times=1):
@@ -195,10 +195,10 @@ def test_a_server_that_ignores_the_seed_is_found(shown, evidence):
 
 
 @pytest.mark.slow
-def test_check_refuses_a_server_that_ignores_the_seed(model, tmp_path):  # noqa: F811
+def test_check_refuses_a_server_that_ignores_the_seed(chatml_model, tmp_path):
     with openenv_server(ignores_seed=True) as url, pytest.raises(EnvError, match="the `seed` of"):
         env = {"name": "openenv", "options": {"url": url, "action_field": "guess"}}
-        scripted.plan_for(tmp_path, model, data={"train": "seeds:0-0"}, env=env, reward=[])
+        scripted.plan_for(tmp_path, chatml_model, data={"train": "seeds:0-0"}, env=env, reward=[])
 
 
 MOODY = """
@@ -210,9 +210,9 @@ class Moody(open_rl.Env):
 """
 
 
-def test_check_refuses_both_faults(model, tmp_path):  # noqa: F811
+def test_check_refuses_both_faults(chatml_model, tmp_path):
     rows = [{"varies": place == 2, "answer": 4} for place in range(4)]
-    plan = functools.partial(scripted.plan_for, tmp_path, model, MOODY, rows)
+    plan = functools.partial(scripted.plan_for, tmp_path, chatml_model, MOODY, rows)
     with pytest.raises(EnvError, match="Moody can never give a reward: it has no `step`"):
         plan(env="MINE:Moody", reward=[])
     with pytest.raises(EnvError, match=r"line 3 begin from different problems.*Say 0.*Say 1"):
@@ -220,22 +220,22 @@ def test_check_refuses_both_faults(model, tmp_path):  # noqa: F811
 
 
 @pytest.mark.parametrize("checked", [True, False])
-def test_episodes_that_began_differently_are_not_compared(checked, model, tmp_path):  # noqa: F811
+def test_episodes_that_began_differently_are_not_compared(checked, chatml_model, tmp_path):
     env = {"name": "MINE:Moody", "check_same_problem": checked}
     rows = [{"varies": not checked, "answer": 4}]
-    plan = scripted.plan_for(tmp_path, model, MOODY, rows, env=env)
+    plan = scripted.plan_for(tmp_path, chatml_model, MOODY, rows, env=env)
     plan.train[0].columns["varies"] = True  # This stands for a row that `check` did not try.
-    played = episodes(plan, ["4"], ["5"], ["4"], ["5"])
-    assert select(Group(plan.train[0], played), tiny.config().objective, True)
-    for episode in played:
+    group = episodes(plan, ["4"], ["5"], ["4"], ["5"])
+    assert select(Group(plan.train[0], group), tiny.config().objective, True)
+    for episode in group:
         odd = checked and episode.text.prompt[0]["content"] == "Say 1."
         assert episode.status == ("abstained" if odd else "trained")
         assert ("different problems" in (episode.score.error or "")) == odd
-    assert len({episode.text.prompt[0]["content"] for episode in played}) == 2
+    assert len({episode.text.prompt[0]["content"] for episode in group}) == 2
 
 
-def test_a_passage_is_left_for_the_env_to_show(model, tmp_path):  # noqa: F811
+def test_a_passage_is_left_for_the_env_to_show(chatml_model, tmp_path):
     rows = [{"question": "Which?", "context": "It is 4.", "answer": 4, "varies": False}]
-    (task,) = scripted.plan_for(tmp_path, model, MOODY, rows, env="MINE:Moody").train
+    (task,) = scripted.plan_for(tmp_path, chatml_model, MOODY, rows, env="MINE:Moody").train
     assert task.prompt == [{"role": "user", "content": "Which?"}]
     assert task.columns["context"] == "It is 4."

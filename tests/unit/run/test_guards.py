@@ -26,6 +26,7 @@ from open_rl.storage.run_dir import RunDir
 from open_rl.system.terminal import printable
 from open_rl.training.step_runner import TokenGaps
 from open_rl.types import Group, Score, Task
+from paths import ROOT, SUPPORT
 
 POSITIONS = np.arange(1000) % 100
 NOISE = np.random.default_rng(0).normal(size=1000)
@@ -69,7 +70,7 @@ def test_one_stray_token_fails_in_float32_but_is_rounding_in_bfloat16():
 def real_logits():
     """A real model's logits on a page of the manual, as two samplers would round them."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    text = (Path(__file__).parents[3] / "docs" / "first-run.md").read_text()
+    text = (ROOT / "docs" / "first-run.md").read_text()
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :300]
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits[0]
@@ -185,7 +186,7 @@ def test_a_folder_from_the_first_release_takes_its_config_and_prompts(
     """format1/ is what 0.1.0 wrote for this config, less the large files."""
     monkeypatch.chdir(tmp_path)
     Path("model").symlink_to(tiny_model())
-    run = RunDir(shutil.copytree(Path(__file__).parents[2] / "support/format1", "run"))
+    run = RunDir(shutil.copytree(SUPPORT / "format1", "run"))
     (run.checkpoints / "step2").mkdir(parents=True)
     (run.checkpoints / "step2" / ".metadata.json").touch()
     config = load_config(tiny.write_run(Path(), "model"))

@@ -25,7 +25,7 @@ from open_rl.sandbox.bubblewrap import SandboxError
 from open_rl.sandbox.packages import find_packages
 from open_rl.sandbox.programs import run
 from open_rl.types import Episode, Group, Score, Task
-from test_code_verifier import ADD, ASSERTS, fenced, reward
+from solutions import ADD, ASSERTS, fenced, reward
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
