@@ -20,6 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ and os.cpu_count() < 4:
 
 import gzip
 import json
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -126,3 +127,42 @@ def real_tokenizers(request):
             )
             (folder / "built").touch()
     return folder
+
+
+@pytest.fixture(scope="module")
+def page():
+    """A tab of headless Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser.new_page(viewport={"width": 1500, "height": 1000})
+        browser.close()
+
+
+@pytest.fixture
+def show(page):
+    """Opens a report, after which an error, a refusal by its policy or a request fails the test."""
+    from playwright.sync_api import expect
+
+    faults = []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: faults.append(message.text),
+        "request": lambda request: request.is_navigation_request() or faults.append(request.url),
+    }
+
+    def show(run, view=""):
+        page.goto("about:blank")
+        page.goto(f"{(run.path / 'report.html').as_uri()}#{view}")
+        page.wait_for_selector("#curves")
+        expect(page.locator("[aria-busy=true]")).to_have_count(0)
+
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    yield show
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
+    assert not faults

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -87,20 +86,3 @@ def test_a_long_check_shows_a_bar_in_a_terminal_and_lines_in_a_file():
 
     assert stderr().splitlines()[0] == b"Checking [b]: 100,000 rows (50%)"
     assert b"200000/200000" in stderr(FORCE_COLOR="1", TERM="xterm")
-
-
-@pytest.mark.slow
-def test_a_run_draws_by_weight_and_logs_each_dataset(tiny_model, tmp_path):
-    train = [{"path": str(tmp_path / f"{name}.jsonl")} for name in ("train", "test")]
-    train = [train[0] | {"weight": 1}, train[1] | {"weight": 3, "name": "small"}]
-    rollout = {"drop_equal_rewards": False, "max_staleness": 0}
-    config = tiny.write_run(tmp_path, tiny_model(), steps=1, data={"train": train}, rollout=rollout)
-    with (tmp_path / "train.jsonl").open("a") as file:
-        file.write("{}\n" * 25)
-    tiny.open_rl("train", config, "data.skip_bad_rows=true")
-    assert (tmp_path / "run" / "logs" / "skipped-rows.log").read_text().count("no prompt") == 25
-    line = tiny.read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]
-    saved = tiny.read_jsonl(tmp_path / "run" / "rollouts" / "step_000001.jsonl")
-    assert Counter(record["dataset"] for record in saved) == {"train": 8, "small": 24}
-    small = [record["reward"] for record in saved if "test.jsonl" in record["origin"]]
-    assert line["dataset/small/reward"] == pytest.approx(np.mean(small))

@@ -2,12 +2,11 @@
 
 import re
 import shutil
-import sys
 
 import numpy as np
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from tokenizers import Tokenizer, decoders, models
 
 import tiny
@@ -69,40 +68,6 @@ def run(tmp_path):
             save_gaps(run.rollouts, step, np.r_[0, -0.25, [(step == 2) * 2.0] * step])
     save_groups(run.rollouts / "eval" / "test", 0, {0: group(episode("held out", status=None))})
     return run
-
-
-@pytest.fixture(scope="module")
-def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        yield browser.new_page(viewport={"width": 1500, "height": 1000})
-        browser.close()
-
-
-@pytest.fixture
-def show(page):
-    """Opens a report, after which an error, a refusal by its policy or a request fails the test."""
-    faults = []
-    listeners = {
-        "pageerror": lambda error: faults.append(error),
-        "console": lambda message: faults.append(message.text),
-        "request": lambda request: request.is_navigation_request() or faults.append(request.url),
-    }
-
-    def show(run, view=""):
-        page.goto("about:blank")
-        page.goto(f"{(run.path / 'report.html').as_uri()}#{view}")
-        page.wait_for_selector("#curves")
-        expect(page.locator("[aria-busy=true]")).to_have_count(0)
-
-    for event, listener in listeners.items():
-        page.on(event, listener)
-    yield show
-    for event, listener in listeners.items():
-        page.remove_listener(event, listener)
-    assert not faults
 
 
 def column(page, number):
@@ -400,21 +365,3 @@ def test_refusals(run, tmp_path, capsys):
         with pytest.raises(SystemExit):
             report(run.path, "--steps", steps)
         assert "such as 40-60" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_trained_run_is_reported_without_torch(tiny_model, tmp_path, page, show):
-    tiny.open_rl("train", tiny.write_run(tmp_path, tiny_model(), steps=2))
-    run, traced = RunDir(tmp_path / "run"), [sys.executable, "-X", "importtime", "-m", "open_rl"]
-    imports = tiny.open_rl("report", run.path, launcher=traced).stderr
-    assert not re.search(r"\| +(torch|transformers)$", imports, re.MULTILINE)
-    saved = tiny.read_jsonl(step_file(run.rollouts, 2))[:8]
-    show(run, f"open=2.{saved[0]['group']}.0")
-    expect(page.locator("summary", has_text="?")).to_have_count(4)
-    expect(page.get_by_text("no gaps")).to_have_count(0)
-    tokenizer = Tokenizer.from_file(str(tiny_model() / "tokenizer.json"))
-    replies = [tokenizer.decode(sample["reply_ids"], False) for sample in saved]
-    assert page.locator("article .text").all_text_contents() == replies
-    assert saved[0]["prompt"][0]["content"] in page.inner_text(".prompt")
-    page.select_option("[name=set]", "eval/test")
-    expect(page.locator("#count")).to_have_text("80 of 80 rollouts")

@@ -1,30 +1,14 @@
 """Supervised fine-tuning, against the loss of transformers."""
 
-import json
-import shutil
-
 import pytest
 import torch
-from safetensors.torch import load_file
-from transformers import AutoTokenizer, GenerationConfig
 
 import reference
 import tiny
+from conversations import FORGETFUL, SUPERVISED, conversation
 from open_rl import GRPOTrainModule, make_plan, rank_batches
 from open_rl.errors import DataError
 from open_rl.training.sizing import TrainerSizing
-
-SUPERVISED = {"objective": "sft", "reward": []}
-SPLITS = {"train": slice(24), "eval": slice(24, None)}
-# Writes only the last assistant turn in full, so that a conversation forks.
-FORGETFUL = tiny.TEMPLATE.replace(
-    "{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else m.content[:1] }}"
-)
-
-
-def conversation(*texts):
-    roles = ["user", "assistant"] * len(texts)
-    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
 
 
 def plan_for(rows, model, folder, **sections):
@@ -74,43 +58,3 @@ def test_a_long_conversation_is_refused_or_left_out_and_never_cut(tiny_model, tm
     with pytest.raises(DataError, match="line 2: the conversation has 310 tokens"):
         plan_for(rows, tiny_model(), tmp_path)
     assert len(plan_for(rows, tiny_model(), tmp_path, data={"skip_long_prompts": True}).train) == 1
-
-
-@pytest.mark.slow
-def test_a_run_learns_resumes_on_two_ranks_and_exports_its_template(
-    tiny_model, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    base = shutil.copytree(tiny_model(), tmp_path / "base")
-    (base / "generation_config.json").unlink()  # Now only the template knows of <end>.
-    (tmp_path / "template.jinja").write_text(FORGETFUL)
-    rows = [{"messages": conversation(f"say {i}", "hello", "and?", "bye")} for i in range(30)]
-    files = {n: tiny.write_jsonl(tmp_path / f"{n}.json", rows[s]) for n, s in SPLITS.items()}
-    config = tiny.write_run(
-        tmp_path,
-        base,
-        **SUPERVISED,
-        steps=12,
-        data=files,
-        chat={"template": str(tmp_path / "template.jinja")},
-        sft={"conversations_per_step": 5},
-        trainer={"pack_length": 64},
-        optim={"name": "sgd", "lr": 0.3},
-    )
-    assert "step 12/12  loss " in tiny.open_rl("train", config).stdout
-    whole, halves = tmp_path / "run", tmp_path / "halves"
-    first, *_, last = tiny.read_jsonl(whole / "metrics.jsonl")
-    assert last["eval/eval/loss"] < first["eval/eval/loss"] / 4 and last["data/epochs"] == 2.5
-    assert tiny.undocumented(last) == []
-    alone = json.loads(tiny.open_rl("eval", config, f"model={whole / 'hf'}").stdout)
-    assert alone == {"eval/eval/loss": pytest.approx(last["eval/eval/loss"])}
-    assert AutoTokenizer.from_pretrained(whole / "hf").chat_template == FORGETFUL
-    assert GenerationConfig.from_pretrained(whole / "hf").eos_token_id == [
-        tiny.EOS,
-        tiny.END_OF_TURN,
-    ]
-
-    tiny.open_rl("train", config, f"run_dir={halves}", "steps=7")
-    tiny.open_rl("-m", "open_rl", "train", config, f"run_dir={halves}", launcher=tiny.torchrun(2))
-    ours, theirs = (load_file(run / "hf" / "model.safetensors") for run in (halves, whole))
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
