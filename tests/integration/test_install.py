@@ -21,7 +21,7 @@ import tiny
 from manual import EXTRAS
 from open_rl import load_config
 from open_rl.cli import main
-from paths import ROOT
+from paths import ROOT, SUPPORT
 
 UV = Path(sys.executable).with_name("uv")
 SET_UP, TRY_IT, *_ = manual.blocks(ROOT / "docs" / "first-run.md")
@@ -132,7 +132,7 @@ def test_an_install_trains_a_model(source, built, repository, tiny_model, tmp_pa
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     python, packages = home / "bin" / "python", next(home.glob("lib/*/site-packages"))
-    bare = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/startup")}
+    bare = os.environ | {"PYTHONPATH": str(SUPPORT / "startup")}
     if source == "wheel":
         run(UV, "pip", "install", "--python", python, "--no-deps", built[1])
     else:
@@ -161,7 +161,7 @@ def test_an_install_trains_a_model(source, built, repository, tiny_model, tmp_pa
 
     # With no PATH, it asks nothing of any Slurm that this machine has.
     script = open_rl("launch", "slurm", config, "run_dir=job", "--dry-run", PATH=str(home))
-    assert (ROOT / "open_rl" / "launch" / "job.sh").read_text() in script and str(python) in script
+    assert (ROOT / "open_rl/cluster/launch/job.sh").read_text() in script and str(python) in script
     weka = ["beaker.image=me/mine", "beaker.weka.bucket=/weka", "run_dir=/weka/me/job"]
     assert "me/mine" in open_rl("launch", "beaker", config, *weka, "--dry-run")
     if sys.platform == "linux":
