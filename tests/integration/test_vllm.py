@@ -43,7 +43,8 @@ QUICKSTART = ROOT / "configs" / "quickstart"
 
 
 @ON_EITHER
-def test_a_real_model_keeps_parity_through_weight_updates(device, tmp_path):
+def test_a_real_model_keeps_parity_through_weight_updates(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TESTS_ORDINARY_VLLM", "1")  # This test starts vLLM as users do.
     config = tiny.write_run(
         tmp_path,
         "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -9,14 +9,18 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from multiprocessing import forkserver
 from unittest.mock import patch
 
+import spares
 from open_rl import cli
 from open_rl.system.library_settings import LIBRARY_SETTINGS
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["open_rl.run.leader", "transformers.models.qwen3.modeling_qwen3"])
+_FORKS.set_forkserver_preload(
+    ["open_rl.run.leader", "open_rl.run.rollout_parts", "transformers.models.qwen3.modeling_qwen3"]
+)
 
 
 def run(function, *args, **env):
@@ -34,7 +38,12 @@ def run(function, *args, **env):
 
 
 def open_rl(*args):
-    return run(cli.main, list(map(str, args)))
+    return run(_command, list(map(str, args)))
+
+
+def _command(args):
+    with spares.standing_by() if args[0] in ("train", "eval") else nullcontext():
+        return cli.main(args)
 
 
 def _call(outputs, env, function, args):
