@@ -137,7 +137,7 @@ def plan_of(request, monkeypatch, tmp_path):
 
     monkeypatch.setattr(source, "snapshot_download", download)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    monkeypatch.setattr(hub, "_resolve_commit", lambda _: "0" * 40)
+    monkeypatch.setattr(hub, "pin_revision", lambda s: s.model_copy(update={"revision": "0" * 40}))
     monkeypatch.setattr(sources, "_hub_text_files", lambda *_: {})
     return lambda recipe: make_plan(config_of(recipe))
 

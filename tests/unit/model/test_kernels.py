@@ -13,6 +13,7 @@ from open_rl import Episode, GRPOTrainModule, ModelSource, pack_sequences
 from open_rl.model import head, onednn
 from open_rl.packing.batches import deal_packs
 from open_rl.packing.packs import empty_pack
+from open_rl.training import models
 from open_rl.training import module as train_module
 from open_rl.training.sizing import TrainerSizing
 
@@ -131,7 +132,7 @@ def test_no_pack_compiles_anything_after_the_warm_up(
 @pytest.mark.parametrize("name", ["dapo", "cispo", "gspo", "sapo"])
 def test_a_micro_batch_reads_no_value_from_the_device(name, tiny_model, monkeypatch):
     """Tensors on the meta device have none, so reading one, or shaping by one, would raise."""
-    monkeypatch.setattr(train_module, "load_hf_weights", lambda *_: None)
+    monkeypatch.setattr(models, "load_hf_weights", lambda *_: None)
     monkeypatch.setattr(train_module, "Optimizer", lambda *_: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     folder = tiny_model("olmo3")
