@@ -56,6 +56,7 @@ def test_late_and_half_written_metrics_are_read(tmp_path):
     assert read_steps(file) == {1: {"step": 1, "a": 1, "b": 2}, 2: {"step": 2}}
 
 
+@pytest.mark.slow
 def test_the_stand_in_has_geometric_replies_of_the_chosen_mean(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(build_stand_in(tmp_path, "0.6B", 4, True))
     torch.manual_seed(0)

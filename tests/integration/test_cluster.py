@@ -89,6 +89,7 @@ def follower(tmp_path):
         yield run, address_file
 
 
+@pytest.mark.slow
 def test_a_node_runs_only_what_one_leader_with_its_key_sends(follower, tmp_path):
     run, address_file = follower
     said = json.loads(wait_until(lambda: address_file.read_text().removesuffix("{")))
@@ -116,6 +117,7 @@ def test_a_node_runs_only_what_one_leader_with_its_key_sends(follower, tmp_path)
     assert run.wait() == 0 and live.survivors(sleepers) == []
 
 
+@pytest.mark.slow
 def test_the_children_of_a_lost_node_are_known_to_be_lost(follower, tmp_path):
     run, address_file = follower
     with lead_nodes(ResourcesConfig(nodes=2), address_file.parent) as (_, node):

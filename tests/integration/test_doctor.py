@@ -39,6 +39,7 @@ def test_a_check_that_crashes_or_hangs_hides_no_other(tmp_path, monkeypatch, cap
     assert "~/notes" in report and os.path.expanduser("~/notes") not in report
 
 
+@pytest.mark.slow
 def test_a_bad_config_is_refused_before_any_check(tmp_path):
     result = tiny.open_rl("doctor", tiny.write_run(tmp_path, "unused"), "optim.lrr=1", status=1)
     assert "optim.lrr" in result.stderr and not result.stdout

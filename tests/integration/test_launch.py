@@ -176,6 +176,7 @@ def test_a_job_that_must_end_is_not_requeued(stand_in, event, act, state):
     assert ("Raise slurm.time" in job.log.read_text()) == (act == "saves nothing")
 
 
+@pytest.mark.slow
 def test_a_queued_job_keeps_its_config_and_gets_what_it_asked_for(stand_in):
     text = HOSTILE.replace("\n", " ")
     args = ["slurm.partition=gpu", f"slurm.args={json.dumps(['--hold', f'--comment={text}'])}"]
@@ -293,6 +294,7 @@ def test_a_folder_of_another_run_is_refused(launch, no_slurm):
     assert "seed was 0 and is now 1" in launch("slurm", "seed=1", status=1)
 
 
+@pytest.mark.slow
 @given(st.text(min_size=1) | st.text("${}\\'\"\n 1e-:", min_size=1))
 def test_a_frozen_config_is_the_same_config(text):
     objective = {"name": "grpo", "clip_high": 0.28}  # Not the preset's value, but the default.
@@ -395,6 +397,7 @@ def test_a_missing_extra_is_named(launch, monkeypatch):
     assert 'pip install "beaker-py' in launch("beaker", *ON_BEAKER, "--dry-run", status=1)
 
 
+@pytest.mark.slow
 def test_overrides_may_follow_the_flag(no_slurm):
     config = ROOT / "configs" / "gsm8k.yaml"
     printed = tiny.open_rl("launch", "slurm", config, "seed=7", "--dry-run", "steps=3").stdout

@@ -56,17 +56,20 @@ def teacher(tiny_model, tmp_path_factory):
     return tiny.save_teacher(tiny_model("qwen3"), tmp_path_factory.mktemp("teacher"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "distill"}))
 def test_each_preset_learns(name, tiny_model, tmp_path):
     before, after, _ = learn(tmp_path, tiny_model(), objective=name)
     assert before < 0.4 and after > 0.8
 
 
+@pytest.mark.slow
 def test_adapters_learn(tiny_model, tmp_path):
     before, after, _ = learn(tmp_path, tiny_model(), lora={"rank": 4}, optim={"lr": 5e-3})
     assert before < 0.4 and after > 0.8
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_and_not_from_the_reward(teacher, tiny_model, tmp_path):
     reward = {"name": f"{tmp_path}/rewards.py:digits", "weight": -1}
     rollout = {"prompts_per_step": 30, "samples_per_prompt": 1}

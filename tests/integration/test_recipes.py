@@ -156,6 +156,7 @@ def shown(plan, task):
     return plan.model.tokenizer.decode(task.prompt_ids)
 
 
+@pytest.mark.slow
 def test_gsm8k_rewards_the_final_number(plan_of):
     plan = plan_of("gsm8k")
     pears, figs = plan.tasks
@@ -170,6 +171,7 @@ def test_gsm8k_rewards_the_final_number(plan_of):
     assert rewards(episodes) == [1, 0, 1, 0]
 
 
+@pytest.mark.slow
 def test_the_base_model_is_asked_for_a_box_and_stops_at_either_end_token(plan_of):
     plan = plan_of("qwen3_4b_dapo_math")
     primes, aime = plan.tasks
@@ -190,6 +192,7 @@ def test_the_base_model_is_asked_for_a_box_and_stops_at_either_end_token(plan_of
     assert rewards(episodes) == [1, 0, 1, 0, 1, 0]
 
 
+@pytest.mark.slow
 @needs_sandbox
 def test_the_agent_runs_python_and_is_judged_by_its_last_turn(plan_of):
     plan = plan_of("qwen3_4b_python_agent")
@@ -204,6 +207,7 @@ def test_the_agent_runs_python_and_is_judged_by_its_last_turn(plan_of):
     assert "<tool_response>\n129\n</tool_response>" in reply
 
 
+@pytest.mark.slow
 @needs_sandbox
 def test_each_row_of_the_mix_is_judged_by_its_own_verifier_alone(plan_of):
     plan = plan_of("olmo3_7b_math_code")

@@ -51,6 +51,7 @@ def turns_of(chat, messages, **columns):
     return turns
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_six_reference_cases(real_tokenizers, tmp_path, capsys):
     cases = tiny.read_jsonl(SHARED / "chat-masks" / "cases.jsonl")
     assert len(cases) == 6
@@ -305,6 +306,7 @@ def test_a_row_that_cannot_be_expressed_is_named_and_nothing_is_printed(
     assert out == "" and "line 1:" not in error
 
 
+@pytest.mark.slow
 def test_without_colour_the_trained_text_is_bracketed(tiny_model, tmp_path):
     turns = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "ho"}]
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"conversations": turns}])

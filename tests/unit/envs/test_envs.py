@@ -77,6 +77,7 @@ def test_a_schema_comes_from_the_signature_as_in_transformers():
     assert tool_schema(search) == get_json_schema(search)
 
 
+@pytest.mark.slow
 def test_what_goes_wrong_in_a_call_goes_back_to_the_model(plan):
     calls = {
         call("add", a="2"): "3",
@@ -102,6 +103,7 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(plan):
     assert (episode.score.reward, episode.score.error) == (1, None)
 
 
+@pytest.mark.slow
 def test_each_limit_ends_only_its_episode(plan):
     rollout = {"max_turns": 2, "max_tokens": 400, "max_turn_tokens": 150, "max_seconds": 2}
     limited = plan(TOOLS, tools=LISTED, rollout=rollout)
@@ -125,6 +127,7 @@ def test_each_limit_ends_only_its_episode(plan):
     assert metrics["episode/tool_calls"] == pytest.approx(4 / 7)
 
 
+@pytest.mark.slow
 def test_a_slow_tool_holds_up_no_other_episode_or_call(plan):
     """There is room for one request, and the waiting calls end only after the last episode's."""
     waiting, last = (
@@ -137,6 +140,7 @@ def test_a_slow_tool_holds_up_no_other_episode_or_call(plan):
     assert [episode.score.reward for episode in ended] == [1] * 41
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "error"), [("crash", "process died"), ("outage", "index is down"), ("spin", None)]
 )
@@ -181,6 +185,7 @@ class Tally(open_rl.Env):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "cause"), [("segfault", "signal 11"), ("block", None)])
 def test_a_crash_costs_only_the_episode_at_fault(how, cause, plan, monkeypatch):
     monkeypatch.setattr("open_rl.envs.workers.pool._PING_SECONDS", 1)
@@ -194,6 +199,7 @@ def test_a_crash_costs_only_the_episode_at_fault(how, cause, plan, monkeypatch):
         assert (broken.limit, broken.score.reward) == ("time", 0)
 
 
+@pytest.mark.slow
 def test_an_env_is_replayed_after_a_crash_or_else_begun_again(plan):
     rows = [{"question": "q", "noisy": place == 1} for place in range(5)]
     tally = plan(CRASHES, rows, env="MINE:Tally", reward=[])
@@ -227,6 +233,7 @@ class Floods(open_rl.Env):
 """
 
 
+@pytest.mark.slow
 def test_an_observation_is_cut_and_a_prompt_is_not(plan):
     failures = {
         "field": "fields other than `content`",
@@ -250,6 +257,7 @@ def test_an_observation_is_cut_and_a_prompt_is_not(plan):
         assert len(episode.score.error) < 2100
 
 
+@pytest.mark.slow
 def test_the_built_in_tools(plan):
     replies = [call("calculator", expression="6*7") + call("python", code="sum(range(9))"), "4"]
     (episode,) = episodes(plan(tools=["calculator", "python"]), replies)
@@ -291,6 +299,7 @@ def test_the_env_in_the_manual_sums_its_rewards(plan):
     assert game.model.tokenizer.decode(won.prompt_ids).count("from 1 to 100") == 1
 
 
+@pytest.mark.slow
 def test_what_reset_adds_is_part_of_the_prompt_that_a_reward_gets(plan):
     source = example("class Guess") + (
         "def f(prompts, completions, log_extra):\n"
@@ -329,6 +338,7 @@ class Shop(open_rl.Env):
 """
 
 
+@pytest.mark.slow
 def test_an_env_with_tools_of_its_own_and_a_final_reward(plan, tmp_path):
     shop = plan(STATEFUL, env={"name": "MINE:Shop", "options": {"price": 2}})
     (tmp_path / "closed").unlink()
@@ -347,6 +357,7 @@ def test_an_env_with_tools_of_its_own_and_a_final_reward(plan, tmp_path):
     assert abstained.score.parts["env"] is None and (tmp_path / "closed").read_text() == "xxxx"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "settings", "message"),
     [
@@ -379,6 +390,7 @@ def test_a_broken_tool_or_env_is_an_error_before_training(source, settings, mess
         plan(source, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["async", "sync", "wrapped"])
 def test_the_agent_loop_in_the_manual_trains_its_masked_ids(form, plan):
     source = example("def agent")
@@ -416,6 +428,7 @@ def noted(note):
 """
 
 
+@pytest.mark.slow
 def test_an_agent_loop_cannot_train_a_token_that_was_not_sampled_there(plan):
     bugs = ["", "skips a turn", "trains the tool", "other context", "short mask", "no such token"]
     rows = [{"question": "q", "bug": bug} for bug in bugs]
@@ -453,6 +466,7 @@ def agent(prompt_ids, sample, row):
 """
 
 
+@pytest.mark.slow
 def test_a_loop_that_meets_a_limit_is_scored_and_one_that_fails_harms_no_other(plan):
     rows = [{"question": "q", "does": does} for does in ("", "run on", "catch", "exit", "text")]
     rows.append({"question": "q", "does": "bare"})
@@ -464,6 +478,7 @@ def test_a_loop_that_meets_a_limit_is_scored_and_one_that_fails_harms_no_other(p
     assert "sys.exit" in ended[3].score.error and "TypeError" in ended[4].score.error
 
 
+@pytest.mark.slow
 def test_a_host_that_fails_to_start_is_replaced(plan):
     once = "mark = Path(__file__).with_name('mark')\nif mark.exists(): mark.unlink(); 1 / 0\n"
     source = TOOLS.replace("os._exit(1)", "mark.touch(); os._exit(1)") + once

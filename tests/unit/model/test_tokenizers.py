@@ -81,6 +81,7 @@ def test_normalising_and_a_prefix_space_are_no_loss(tiny_model, tmp_path):
     assert chat.decode(chat.codec.encode(["The Fox"])[0]) == " the fox"
 
 
+@pytest.mark.slow
 def test_smollm2_splits_digits_off_as_its_file_says():
     source = ModelSource.open("HuggingFaceTB/SmolLM2-135M-Instruct")
     expected = Tokenizer.from_file(str(source.folder / "tokenizer.json")).encode(TEXT).ids

@@ -58,6 +58,7 @@ def command(capfd):
     return run
 
 
+@pytest.mark.slow
 def test_the_workspace_is_laid_out_by_question_and_saved_once(server, command):
     url = command()
     (view,) = server.saved
@@ -99,6 +100,7 @@ def test_a_star_stands_for_one_name(metric, charts):
     assert sum(bool(re.fullmatch(pattern, metric)) for pattern in workspace_patterns()) == charts
 
 
+@pytest.mark.slow
 def test_flags_win_over_the_config(server, command, tmp_path):
     settings = {"model": "m", "data": {"train": "t.jsonl"}, "reward": "exact"}
     config = tmp_path / "config.yaml"
@@ -111,6 +113,7 @@ def test_flags_win_over_the_config(server, command, tmp_path):
     assert (view["entityName"], view["projectName"], view["displayName"]) == ("me", "sums", "Mine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -133,6 +136,7 @@ def test_a_name_that_the_library_refuses_is_a_clear_error(command):
     assert "--name 'a+b'" in command("--dry-run", "--name", "a+b", status=1)
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_is_given_up(server, command, monkeypatch):
     monkeypatch.setattr(dashboard, "_SECONDS", 3.0)
     server.awake.clear()

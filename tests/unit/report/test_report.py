@@ -83,6 +83,7 @@ def spot(plot, share):
     return {"x": plot.bounding_box()["width"] * (44 + 246 * share) / 300, "y": 40}
 
 
+@pytest.mark.slow
 def test_curves_go_under_their_question_and_the_rest_under_everything_else(run, page, show):
     report(run.path)
     show(run)
@@ -99,6 +100,7 @@ def test_curves_go_under_their_question_and_the_rest_under_everything_else(run, 
     expect(page.locator(".broken")).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_a_long_curve_is_thinned_and_smoothed_but_keeps_its_spike(tmp_path, page, show):
     metrics = [{"step": s, "loss/total": 100 if s == 4321 else s % 2} for s in range(1, 10_001)]
     report((run := new_run(tmp_path / "run", metrics)).path)
@@ -115,6 +117,7 @@ def test_a_long_curve_is_thinned_and_smoothed_but_keeps_its_spike(tmp_path, page
     assert heights(".line:not(.raw)") == heights(".raw")
 
 
+@pytest.mark.slow
 def test_filters_combine_and_live_in_the_url(run, page, show):
     report(run.path)
     show(run)
@@ -143,6 +146,7 @@ def test_filters_combine_and_live_in_the_url(run, page, show):
         expect(count).to_have_text(f"{found} of 16 rollouts")
 
 
+@pytest.mark.slow
 def test_sorting_finds_the_worst_gap_and_puts_missing_values_last(run, page, show):
     report(run.path)
     show(run)
@@ -155,6 +159,7 @@ def test_sorting_finds_the_worst_gap_and_puts_missing_values_last(run, page, sho
     expect(column(page, 4)).to_have_text(["1", "0.75", "0.5", "0.25", *"0000"])
 
 
+@pytest.mark.slow
 def test_a_group_is_side_by_side_and_shaded_by_gap(run, page, show):
     report(run.path)
     show(run, "open=2.4.0")
@@ -182,6 +187,7 @@ def test_a_group_is_side_by_side_and_shaded_by_gap(run, page, show):
     expect(page.locator("article.chosen .error")).to_have_text("judge is down")
 
 
+@pytest.mark.slow
 def test_a_click_on_a_curve_browses_that_step(run, page, show):
     report(run.path)
     show(run)
@@ -197,6 +203,7 @@ def test_a_click_on_a_curve_browses_that_step(run, page, show):
     expect(column(page, 1)).to_have_text(["4"] * 4)
 
 
+@pytest.mark.slow
 def test_turns_forks_and_split_characters_read_as_they_were_written(tmp_path, page, show):
     forked = episode("é🎉<|end|>")
     later = episode("答", prompt="aské🎉<|end|>結果")
@@ -239,6 +246,7 @@ def test_sentencepiece_keeps_its_spaces_and_bad_bytes_spoil_no_neighbour(tmp_pat
     assert [token_texts.texts[number] for number in numbers] == shown
 
 
+@pytest.mark.slow
 def test_all_text_stays_text(tmp_path, page, show):
     text, shown = f"{MARKUP}\u202e\ud800", f"{MARKUP}\\u202e\\ud800"
     metrics = [{"step": 1, f"dataset/{text}/reward": 1, text: 1, "__proto__": 1}]
@@ -264,6 +272,7 @@ def test_all_text_stays_text(tmp_path, page, show):
     assert page.locator("img").count() == 0
 
 
+@pytest.mark.slow
 def test_the_policy_refuses_markup_and_any_other_script(run, page):
     report(run.path)
     file = run.path / "report.html"
@@ -276,6 +285,7 @@ def test_the_policy_refuses_markup_and_any_other_script(run, page):
     assert "default-src 'none'" in page.get_attribute("meta[http-equiv]", "content")
 
 
+@pytest.mark.slow
 def test_runs_of_one_name_are_compared(run, tmp_path, page, show):
     other = new_run(tmp_path / "b" / "run", [{"step": 1, "reward/mean": 0.9}], seed=7)
     save_groups(other.rollouts, 1, {0: group(episode("from b"))})
@@ -291,6 +301,7 @@ def test_runs_of_one_name_are_compared(run, tmp_path, page, show):
     expect(page.locator("article .text")).to_have_text(["from b"])
 
 
+@pytest.mark.slow
 def test_a_live_run_is_read_as_it_stands_and_left_unchanged(run, page, show, capsys):
     def contents():
         return {file: file.read_bytes() for file in run.path.rglob("*") if file.is_file()}
@@ -308,6 +319,7 @@ def test_a_live_run_is_read_as_it_stands_and_left_unchanged(run, page, show, cap
     expect(page.locator("h1")).to_contain_text("step 5 of")
 
 
+@pytest.mark.slow
 def test_damaged_and_missing_files_are_named_and_the_rest_is_shown(run, page, show, capsys):
     run.metrics.write_text("{oops\n" + run.metrics.read_text())
     step_file(run.rollouts, 1).write_text("{oops\n")
@@ -323,6 +335,7 @@ def test_damaged_and_missing_files_are_named_and_the_rest_is_shown(run, page, sh
     expect(page.locator(".chosen .own")).to_have_text([f"<id {ids('y')[0]}>"] * 2)
 
 
+@pytest.mark.slow
 def test_runs_without_rollouts_or_steps_have_a_page(tmp_path, page, show):
     report((old := RunDir(shutil.copytree(FORMAT1, tmp_path / "old"))).path)
     show(old)
@@ -334,6 +347,7 @@ def test_runs_without_rollouts_or_steps_have_a_page(tmp_path, page, show):
     expect(page.locator("#rollouts")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_past_the_budget_whole_steps_are_kept_evenly_and_others_can_be_chosen(tmp_path, page, show):
     run, rng = new_run(tmp_path / "run"), np.random.default_rng(0)
     for step in range(1, 42):

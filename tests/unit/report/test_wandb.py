@@ -25,6 +25,8 @@ from open_rl.training.callbacks import wandb as module
 from open_rl.training.callbacks.wandb import WandbCallback
 from open_rl.types import Group, Score, Task
 
+pytestmark = pytest.mark.slow
+
 
 class Server:
     def __init__(self):
@@ -145,7 +147,7 @@ def test_a_resumed_run_continues_the_same_wandb_run(server, callback, caplog):
     assert (server.steps, server.exit_codes, warnings(caplog)) == ([1, 2, 3], [1, 0], [])
 
 
-@pytest.mark.parametrize("fault", ["down", pytest.param("hanging", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fault", ["down", "hanging"])
 def test_an_outage_at_the_start_keeps_the_run_offline(fault, server, callback, caplog, monkeypatch):
     monkeypatch.setattr(module, "_SERVER_SECONDS", 0.5)
     server.awake.clear()
@@ -191,7 +193,6 @@ def test_a_frozen_or_dead_wandb_core_holds_up_neither_a_step_nor_the_end(
     assert "wandb sync" in warning and live.survivors(processes) == []
 
 
-@pytest.mark.slow
 def test_an_outage_from_mid_run_to_the_end_is_not_waited_for_and_loses_nothing(
     server, callback, caplog, monkeypatch
 ):

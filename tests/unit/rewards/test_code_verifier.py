@@ -21,6 +21,7 @@ COMPLETION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "passes"),
     [

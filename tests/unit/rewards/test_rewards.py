@@ -94,6 +94,7 @@ def test_a_failure_abstains_on_the_whole_reward_and_is_named(body, message, func
     assert (good.reward, good.error) == (1, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefix", "hang"),
     [
@@ -116,6 +117,7 @@ def test_a_hung_function_is_stopped_and_counted(prefix, hang, function):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.slow
 def test_a_reply_that_hangs_a_verifier_costs_no_other_reply():
     backtracks = {"pattern": "(3+)+", "require_reasoning": False}
     reward = {"name": "format", "options": backtracks, "timeout": 2, "workers": 1}

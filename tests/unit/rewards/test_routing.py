@@ -31,6 +31,7 @@ def score(tmp_path, capfd):
     return score
 
 
+@pytest.mark.slow
 def test_a_rows_dataset_picks_its_verifier(score):
     rows = [
         {"dataset": "gsm8k", "ground_truth": "3", "completion": "It is 3."},
@@ -47,6 +48,7 @@ def test_a_rows_dataset_picks_its_verifier(score):
     assert score(rows[:2], "--reward", "auto", "--reward", "math")[0] == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_row_can_say_that_its_reply_was_cut_off(score):
     flags = [{"truncated": True}, {"truncated": False}, {}, {"truncated": True, "limit": "turns"}]
     rows = [{"dataset": "math", "answer": 18, "completion": "It is 18"} | flag for flag in flags]
@@ -54,6 +56,7 @@ def test_a_row_can_say_that_its_reply_was_cut_off(score):
     assert "line 1: `truncated` must be" in score([rows[0] | {"truncated": "?"}], status=1)[1]
 
 
+@pytest.mark.slow
 def test_wrong_answers_timeouts_and_failures_are_counted_apart(score):
     rows = [{"tests": TESTS, "completion": text} for text in (ADD, "1 / 0", "", "while 1: pass")]
     rows.append({"tests": ["import absent_module\nassert add(1, 2)"], "completion": ADD})
@@ -84,6 +87,7 @@ def test_a_row_that_cannot_be_scored_is_named_before_any_is(score):
         assert cause in error
 
 
+@pytest.mark.slow
 def test_the_judge_and_the_shape_rewards_run_in_their_workers(score):
     class Grader(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -109,6 +113,7 @@ def test_the_judge_and_the_shape_rewards_run_in_their_workers(score):
     assert rewards == [pytest.approx(0.8 + 1 - 0.5), None]
 
 
+@pytest.mark.slow
 def test_every_gsm8k_solution_passes(gsm8k, score):
     rows = [row | {"completion": row["answer"]} for row in tiny.read_jsonl(gsm8k / "test.jsonl")]
     assert score(rows, "--reward", "math")[0] == [1] * 1319

@@ -219,6 +219,7 @@ def test_check_refuses_both_faults(chatml_model, tmp_path):
         plan(env="MINE:Moody")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checked", [True, False])
 def test_episodes_that_began_differently_are_not_compared(checked, chatml_model, tmp_path):
     env = {"name": "MINE:Moody", "check_same_problem": checked}

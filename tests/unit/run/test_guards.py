@@ -88,6 +88,7 @@ def sampled_gaps(real_logits, warper=None, draws=16):
     return (trainer - sampler).gather(1, tokens).flatten().numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "warper", [TopPLogitsWarper(0.8), TopKLogitsWarper(20), TemperatureLogitsWarper(0.9)], ids=type
 )

@@ -66,6 +66,7 @@ async def test_a_group_keeps_its_cache_through_updates_until_it_has_to_move():
         assert await turn(affinity) == ((5, 5), "5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["dies", "hangs", "errs", "has other weights"])
 @scenario
 async def test_a_lost_actors_requests_wait_for_a_new_one_with_the_current_weights(fault):
@@ -93,6 +94,7 @@ async def test_a_lost_actors_requests_wait_for_a_new_one_with_the_current_weight
         assert {"dies": "signal 9", "hangs": "hung for 1 s"}.get(fault, "actor 0") in loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["/pause", "/update_weights", "/finish_weight_update", "/resume"])
 @scenario
 async def test_the_others_carry_on_when_one_fails_in_an_update(route):

@@ -104,6 +104,7 @@ def worst_error(device, dtype, heads, kv_heads, size):
 SHAPES = [(4, 2, 128), (7, 1, 64), (2, 2, 64)]
 
 
+@pytest.mark.slow
 def test_the_kernel_completes_the_softmax_in_tritons_interpreter():
     """Triton reads its switch on import, so this file runs again, as a script."""
     env = os.environ | {"TRITON_INTERPRET": "1"}

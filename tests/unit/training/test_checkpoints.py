@@ -89,6 +89,7 @@ def test_training_goes_on_during_a_write_and_does_not_change_it(fit, tmp_path, m
     torch.testing.assert_close(saved, script.weights[3], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [True, False])
 def test_a_failed_write_ends_the_run_and_costs_no_checkpoint(
     background, fit, tmp_path, monkeypatch
@@ -173,6 +174,7 @@ def test_any_error_saves_unless_it_cuts_an_update_short(fit, tmp_path, monkeypat
     assert names(tmp_path) == ["step2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric", "best"), [("reward", [3, 5]), ("loss", [1, 7])])
 def test_the_best_are_kept_through_a_resume(metric, best, fit, tmp_path):
     scores = {1: 0.1, 3: 0.9, 5: 0.7, 7: 0.2, 9: 0.7}
@@ -189,6 +191,7 @@ def test_a_best_metric_that_no_evaluation_gives_is_refused(tmp_path):
         load_config(config, ["checkpoint.best_metric=eval/tset/reward"])
 
 
+@pytest.mark.slow
 def test_a_job_with_too_little_memory_for_a_copy_saves_in_the_foreground(
     fit, tmp_path, monkeypatch
 ):
