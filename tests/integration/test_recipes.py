@@ -7,13 +7,15 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import datasets
 import pytest
+from huggingface_hub import HfApi
 
 import scripted
 from open_rl import load_config, make_plan
-from open_rl.data import hub, sources
+from open_rl.data import sources
 from open_rl.model import source
 from paths import ROOT
 
@@ -137,7 +139,7 @@ def plan_of(request, monkeypatch, tmp_path):
 
     monkeypatch.setattr(source, "snapshot_download", download)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    monkeypatch.setattr(hub, "pin_revision", lambda s: s.model_copy(update={"revision": "0" * 40}))
+    monkeypatch.setattr(HfApi, "resolve_revision", lambda *_, **__: Mock(resolved="0" * 40))
     monkeypatch.setattr(sources, "_hub_text_files", lambda *_: {})
     return lambda recipe: make_plan(config_of(recipe))
 

@@ -8,7 +8,6 @@ from unittest.mock import Mock
 import pytest
 import torch
 from huggingface_hub import constants
-from open_rl.cli.on_config import _plan_training
 from safetensors.torch import load_file, save_file
 
 import reference
@@ -21,6 +20,7 @@ from open_rl.model.lora import ADAPTER_CONFIG, save_adapter_config
 from open_rl.run.plan import make_plan
 from open_rl.run.rollout_parts import server_settings
 from open_rl.run.sizing.fit import size_run
+from open_rl.run.train import check_run
 from open_rl.samplers.embedded.sampler import EmbeddedSampler
 from open_rl.samplers.vllm.server import start_server
 from open_rl.storage.run_dir import RunDir
@@ -100,7 +100,7 @@ def test_a_folders_fingerprint_follows_its_contents_alone(tiny_model, tmp_path):
 
 def test_a_resume_returns_to_the_commits_of_the_model_and_the_data(hub, tmp_path):
     def launch():
-        return _plan_training(config, run)
+        return check_run(config, run)
 
     config = load_config(tiny.write_run(tmp_path, "org/tiny"), ["objective.kl_coef=0.1"])
     run, branch = RunDir(tmp_path / "run"), tmp_path / "datasets--org--sums/refs/main"

@@ -52,9 +52,8 @@ def fit(tiny_model, tmp_path):
     episodes, advantages = reference.random_episodes(reference.load(tiny_model()), seed=0, groups=1)
 
     class Loader(StepLoader):
-        def _iter_batches(self):
-            while True:
-                yield rank_batches(episodes, advantages, 512)[0]
+        def next_batch(self):
+            return rank_batches(episodes, advantages, 512)[0]
 
     def run(steps, script=None, save_folder=tmp_path, **options):
         config = tiny.config(tiny_model(), steps=steps, optim={"lr": 1e-3})
@@ -66,7 +65,7 @@ def fit(tiny_model, tmp_path):
             device="cpu",
             max_duration=Duration.steps(steps),
             callbacks=callbacks | {"speed": StepMetricsCallback()},
-        ).build(module, Loader(tmp_path)).fit()
+        ).build(module, Loader(tmp_path, steps_per_epoch=100)).fit()
         return names(tmp_path)
 
     return run

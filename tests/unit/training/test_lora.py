@@ -10,6 +10,7 @@ from open_rl.config.file import load_config
 from open_rl.errors import ConfigError
 from open_rl.run.plan import make_plan
 from open_rl.run.sizing.memory import state_bytes, trained_count
+from open_rl.training import models
 from open_rl.training.sizing import TrainerSizing
 from trainers import build, move_adapters, run
 
@@ -54,10 +55,8 @@ def test_gradients_kl_and_the_weights_sent_are_pefts(kind, lora, sizing, tiny_mo
 def test_only_adapters_are_trained_and_saved_and_the_reference_is_no_second_model(
     tiny_model, tmp_path, monkeypatch
 ):
-    from open_rl.training import module as train_module
-
-    built, real = [], train_module.Policy
-    monkeypatch.setattr(train_module, "Policy", lambda *a: built.append(a) or real(*a))
+    built, real = [], models.Policy
+    monkeypatch.setattr(models, "Policy", lambda *a: built.append(a) or real(*a))
     lora = {"rank": 4, "targets": ["k_proj", "gate_proj"]}
     module = build(tiny_model(), lora=lora, objective=KL, optim={"weight_decay": 0.5})
     assert len(built) == 1
