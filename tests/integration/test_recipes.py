@@ -147,7 +147,10 @@ def plan_of(request, monkeypatch, tmp_path):
 def run_cases(plan, *cases):
     """Each case is a task, and then the turns of a reply to it."""
     tasks, scripts = [task for task, *_ in cases], [turns for _, *turns in cases]
-    return scripted.episodes(replace(plan, train=tasks), *scripts)
+    # Some of the tasks are held out, and their prompts may be longer than any that is trained.
+    longest = max(plan.train_limits.prompt_tokens, plan.eval_limits.prompt_tokens)
+    limits = replace(plan.train_limits, prompt_tokens=longest)
+    return scripted.episodes(replace(plan, train=tasks, train_limits=limits), *scripts)
 
 
 def rewards(episodes):
