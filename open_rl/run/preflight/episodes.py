@@ -46,7 +46,10 @@ async def try_episodes(
                 reply = np.array([*ids, *(model.stop_ids or [0])[:1]])
                 return Turn.of(reply, np.zeros(len(reply)))
 
-            episode = await episode_runner.run_episode(task, generate, replace(limits, turns=2))
+            # A task from an eval set may have a longer prompt than the limits of training allow.
+            room = max(limits.prompt_tokens, len(task.prompt_ids))
+            own_limits = replace(limits, prompt_tokens=room, turns=2)
+            episode = await episode_runner.run_episode(task, generate, own_limits)
             attempt = f"the reply {text!r:.60} to {task.origin} failed"
             if episode.score.failed or episode.limit == "time":
                 cause = episode.score.error or "env: it passed rollout.max_seconds"

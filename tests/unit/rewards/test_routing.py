@@ -148,3 +148,13 @@ def test_a_reward_that_would_not_judge_is_an_error_before_training(
     data = {"train": tiny.write_jsonl(tmp_path / "rows.jsonl", rows)}
     with pytest.raises(error, match=message):
         make_plan(tiny.config(tiny_model(), data=data, reward=reward, rollout={"max_tokens": 8}))
+
+
+def test_a_reward_for_an_eval_set_alone_is_tried_on_its_longer_prompt(tiny_model, tmp_path):
+    short = {"question": "q", "answer": "a", "dataset": "exact"}
+    long = {"question": "which of these is right?", "answer": "B", "dataset": "choice"}
+    data = {"train": [short], "eval": [long]}
+    data = {key: tiny.write_jsonl(tmp_path / f"{key}.jsonl", rows) for key, rows in data.items()}
+    plan = make_plan(tiny.config(tiny_model(), data=data, reward="auto", rollout={"max_tokens": 8}))
+    assert len(plan.rewards) == 2
+    assert plan.train_limits.prompt_tokens < plan.eval_limits.prompt_tokens
