@@ -11,6 +11,7 @@ from symtable import symtable
 import pytest
 
 import open_rl
+from open_rl.cli.parser import _COMMANDS
 from paths import ROOT
 
 NAME = r"open_rl\.[\w.:]*\w"
@@ -45,8 +46,12 @@ def literals():
 
 def test_every_name_in_the_source_exists():
     names = set(literals()) - NOT_CODE
-    assert {"open_rl.run.rank", "open_rl.cli.train:run"} < names
+    assert {"open_rl.run.rank", "open_rl.envs.builtin.calculator:calculator"} < names
     assert [name for name in names if not exists(name)] == []
+
+
+def test_every_command_has_its_function():
+    assert [name for name in _COMMANDS if not exists(f"open_rl.cli.{name}:run")] == []
 
 
 def test_every_public_name_exists():
