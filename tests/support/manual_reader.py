@@ -163,7 +163,8 @@ class Reader:
             forked(_plan_and_call_tools, file)
 
     def script(self, file, *arguments):
-        source = Path(file).read_text()
+        # The script makes its `run_dir` itself, so no finished run is put there.
+        source = re.sub(r'"run_dir": "[^"]*"', '"run_dir": ""', Path(file).read_text())
         texts = (node.value for node in ast.walk(ast.parse(source)) if type(node) is ast.Constant)
         names = [text for text in texts if isinstance(text, str)]
         self._supply([*names, *arguments])
