@@ -1,5 +1,6 @@
 """Starts the trainer's ranks, joins them into a process group, and ends the run if one is lost."""
 
+import itertools
 import os
 import signal
 import socket
@@ -27,6 +28,7 @@ from open_rl.system.terminal import report
 _SECONDS_TO_NOTICE = 15
 # A rank that has failed has this long to exit before SIGALRM kills it.
 _SECONDS_TO_EXIT = 120
+_group_numbers = itertools.count()
 
 
 @contextmanager
@@ -47,7 +49,13 @@ def process_group(resources: ResourcesConfig) -> Iterator[None]:
     try:
         on_gpu = torch.cuda.is_available() and resources.gpus_per_node != 0
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-        init_distributed(backend, timedelta(seconds=resources.timeout))
+        timeout, options = timedelta(seconds=resources.timeout), {}
+        if dist.is_torchelastic_launched():
+            # torchrun's store outlives a group, whose old keys would make the next group hang.
+            store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
+            store = dist.PrefixStore(f"open_rl/{next(_group_numbers)}", store)
+            options = {"store": store, "rank": rank, "world_size": ranks}
+        init_distributed(backend, timeout, **options)
         yield
         _leave()
     except BaseException as error:

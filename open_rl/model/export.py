@@ -13,8 +13,9 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from huggingface_hub import save_torch_state_dict
-from olmo_core.distributed.checkpoint import load_keys
+from olmo_core.distributed.checkpoint import RemoteFileSystemReader
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import CheckpointException
 
@@ -121,9 +122,17 @@ def _saved_weights(checkpoint: Path, description: Path) -> dict[str, torch.Tenso
 
 
 def _load(checkpoint: Path, key: str) -> Any:
+    """Return one entry of the saved state. OLMo-core's `load_keys` fails inside a process group."""
     with loading(checkpoint):
-        (saved,) = load_keys(checkpoint / "model_and_optim", [key])
-    return saved
+        reader = RemoteFileSystemReader(checkpoint / "model_and_optim")
+        entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
+        state = {
+            name: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for name, entry in entries.items()
+            if name.partition(".")[0] == key
+        }
+        dcp.load(state, storage_reader=reader, no_dist=True)
+    return state.get(key, {name.partition(".")[2]: tensor for name, tensor in state.items()})
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from open_rl.run.plan import Plan
 from open_rl.storage.run_dir import RunDir
 from open_rl.system.atomic import write_atomically
 from open_rl.system.checksums import digest_files
+from open_rl.system.user_code import PickledCode
 
 
 class Fingerprints(BaseModel):
@@ -65,8 +66,7 @@ class Inputs:
         }
         if plan.teacher:
             digests["teacher"] = plan.teacher.fingerprint()
-        files = _code_files(plan.config)
-        code = dict(zip(files, digest_files([Path(f).expanduser() for f in files]), strict=True))
+        code = _code_digests(plan.config)
         return Fingerprints(revisions=plan.revisions, digests=digests, code=code)
 
     def compare(self) -> list[str]:
@@ -121,9 +121,10 @@ def _rows_digest(plan: Plan) -> str:
     return digest.hexdigest()
 
 
-def _code_files(config: Config) -> list[str]:
-    """Return the file of each `FILE.py:NAME` in the config."""
+def _code_digests(config: Config) -> dict[str, str]:
+    """Return a digest of each file and each Python object that the config names as code."""
     names = [reward.name for reward in config.reward] + config.tools
     names += [config.env.name or "", config.objective.surrogate, config.objective.advantages]
-    files = (name.rpartition(":")[0] for name in names)
-    return sorted({file for file in files if file.endswith(".py")})
+    files = sorted({file for name in names if (file := name.rpartition(":")[0]).endswith(".py")})
+    digests = dict(zip(files, digest_files([Path(f).expanduser() for f in files]), strict=True))
+    return digests | {str(name): name.digest for name in names if isinstance(name, PickledCode)}

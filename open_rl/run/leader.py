@@ -41,6 +41,7 @@ def lead(inputs: Inputs, callbacks: Mapping[str, Callback], stop: StopRequest) -
         step = run_dir.newest_step()
         final = run_dir.checkpoints / f"step{step}"
         if run_dir.is_last_step(step, config) and is_exported(final, run_dir.hf, dtype):
+            say(f"The run in {run_dir.path} had already finished, so nothing is trained.")
             with process_group(config.resources):
                 on_rank_zero(lambda: None)  # This dismisses any ranks that torchrun has started.
         else:

@@ -12,7 +12,7 @@ from open_rl.cluster.group import process_group
 from open_rl.cluster.nodes import Node
 from open_rl.cluster.ranks import on_rank_zero
 from open_rl.config import ResourcesConfig
-from open_rl.errors import ConfigError, OpenRLError, RolloutError
+from open_rl.errors import OpenRLError, RolloutError
 from open_rl.model.export import loading
 from open_rl.run.assembly import build_callbacks, build_trainer
 from open_rl.run.rollouts import Rollouts
@@ -39,9 +39,9 @@ def fit(
     with sampled if plan.config.sampler else nullcontext() as rollouts:
         callbacks = build_callbacks(plan, rollouts, run_dir.path, exporter)
         callbacks["interrupt"] = InterruptCallback(stop)
-        for name in callbacks.keys() & users_callbacks.keys():
-            raise ConfigError(f"callbacks: the run has its own {name!r}; choose another name")
-        trainer = build_trainer(plan, sizing, run_dir, rollouts, {**callbacks, **users_callbacks})
+        for name, callback in users_callbacks.items():
+            callbacks[f"user_{name}" if name in callbacks else name] = callback
+        trainer = build_trainer(plan, sizing, run_dir, rollouts, callbacks)
         if step := on_rank_zero(run_dir.newest_step):
             checkpoint = run_dir.checkpoints / f"step{step}"
             with loading(

@@ -8,6 +8,7 @@ LIBRARY_SETTINGS = {
     # On a CPU, the trainer and the sampler share the cores. Threads that spin while they wait for
     # each other make both several times slower.
     "OMP_WAIT_POLICY": "PASSIVE",
+    "OLMO_SHARED_FS": "1",  # Every rank can read the run folder.
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -1,5 +1,6 @@
 """Loads a user's function or class, from a file or a pickle, and says where their code failed."""
 
+import hashlib
 import importlib.util
 import io
 import marshal
@@ -29,10 +30,20 @@ GIVEN_FROM_PYTHON = (
 class _Pickler(cloudpickle.Pickler):
     """A pickler that keeps each function's file name for tracebacks. cloudpickle drops it."""
 
+    # This describes the code pickled so far, without the file names and line numbers.
+    fingerprint = ""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
+            self.fingerprint += _fingerprint(value)
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
+
+
+def _fingerprint(value: Any) -> str:
+    if not isinstance(value, CodeType):
+        return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+    return repr((value.co_code, value.co_names, *map(_fingerprint, value.co_consts)))
 
 
 class PickledCode(str):
@@ -43,6 +54,8 @@ class PickledCode(str):
     """
 
     payload: bytes
+    # This changes with the code, but not with the values that the code has captured.
+    digest: str
     # This is the `sys.path` of the user's process. An object from a module is pickled as a
     # reference to that module, which may lie beside the user's script, where no worker would look.
     search_path: list[str]
@@ -54,20 +67,21 @@ class PickledCode(str):
         name = getattr(inner, "__name__", type(inner).__name__)
         pickled = cls(OBJECT_PREFIX + re.sub(r"\W", "", name))
         try:
-            _Pickler(buffer := io.BytesIO()).dump(code)
+            (pickler := _Pickler(buffer := io.BytesIO())).dump(code)
         except Exception as error:
             raise ValueError(
                 f"{name} cannot be sent to a worker process: {error}. Create clients, locks and "
                 "open files inside it, or import it from a module"
             ) from None
         pickled.payload = buffer.getvalue()
+        pickled.digest = hashlib.sha256(pickler.fingerprint.encode()).hexdigest()
         pickled.search_path = [os.path.abspath(folder) for folder in sys.path]
         return pickled
 
     def numbered(self, number: int) -> Self:
         """Return the same object under the name `object:NAME_NUMBER`."""
         renamed = type(self)(f"{self}_{number}")
-        renamed.payload, renamed.search_path = self.payload, self.search_path
+        vars(renamed).update(vars(self))
         return renamed
 
 

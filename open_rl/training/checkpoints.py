@@ -18,7 +18,7 @@ from olmo_core import io
 from olmo_core.aliases import PathOrStr
 from olmo_core.distributed.utils import barrier
 from olmo_core.train import Checkpointer
-from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint import CheckpointException, SavePlanner
 
 from open_rl.cluster.ranks import is_rank_zero, on_rank_zero
 from open_rl.errors import StorageError
@@ -54,6 +54,11 @@ class AtomicCheckpointer(Checkpointer):
         super().__init__(**{each.name: getattr(base, each.name) for each in fields(Checkpointer)})
         self._after_commit = after_commit
         self._pending: _BackgroundSave | None = None
+        # torch keeps its plans for saving in the class, with no public way to drop them. Those of
+        # an earlier run in this process would make every save of a run on other ranks fail.
+        for name, cache in vars(SavePlanner).items():
+            if name.startswith("_cached_"):
+                cache.clear()
 
     def save(self, dir: PathOrStr, *args: Any, **kwargs: Any) -> None:
         staging = self._prepare(dir)

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from olmo_core.optim import SchedulerUnits
+from olmo_core.train import DurationUnit
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 
 from open_rl.cluster.memory import explaining_out_of_memory, limit_gpu_memory
 from open_rl.cluster.ranks import gather_on_rank_zero
 from open_rl.config import Config
+from open_rl.errors import ConfigError
 from open_rl.model.lora import adapters_off, is_adapter, require_same_base
 from open_rl.model.source import ModelSource
 from open_rl.model.teacher import as_teacher, open_teacher
@@ -80,6 +83,11 @@ class GRPOTrainModule(TrainModule):
         return StepRunner(batch, self.model, self._frozen, self._loss, self.config)
 
     def on_attach(self) -> None:
+        in_tokens = self.trainer.max_duration.unit == DurationUnit.tokens
+        if in_tokens and self.config.scheduler.units != SchedulerUnits.tokens:
+            raise ConfigError(
+                "max_duration: steps vary in size, so tokens need a scheduler in tokens"
+            )
         add_default_callbacks(self.trainer, self.config.run_config, self.model.source)
         self.warm_up()
 

@@ -77,10 +77,14 @@ def test_the_released_script_logs_rewards_and_leaves_a_run_folder(tiny_model, tm
 def test_under_torchrun_the_released_script_shards_the_model(tiny_model, tmp_path, monkeypatch):
     tiny.write_run(tmp_path, tiny_model())
     monkeypatch.chdir(tmp_path)
-    Path("script.py").write_text(RELEASED_SCRIPT + "assert sizing.trainer.shard_degree == 2\n")
+    again = "open_rl.train(config, ['steps=1'])\n"  # It makes a second process group.
+    Path("script.py").write_text(
+        RELEASED_SCRIPT + "assert sizing.trainer.shard_degree == 2\n" + again
+    )
     tiny.open_rl("script.py", launcher=tiny.torchrun(2))
     assert "eval/test/reward" in tiny.read_jsonl("out/metrics.jsonl")[-1]
     assert len(list(Path("out/checkpoints/step2/train").iterdir())) == 2
+    assert Path("run/hf/model.safetensors").is_file()
 
 
 def fit_for(file, duration, callbacks=None):
@@ -145,12 +149,14 @@ def test_sigterm_ends_a_users_trainer_that_waits_for_rollouts(tiny_model, tmp_pa
     assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step1"]
 
 
-def train_in_a_notebook(model, folder, ranks):
+def train_in_a_notebook(model, folder):
     import datasets
 
-    class Steps(Callback):
+    class StopEarly(Callback):
         def post_step(self):
             Path(folder, f"rank{os.getenv('RANK', '0')}").write_text(str(self.step))
+            if self.step == 3:
+                self.trainer.max_duration = Duration.steps(3)
 
     def global_state():
         handlers = [signal.getsignal(name) for name in signal.valid_signals()]
@@ -164,11 +170,12 @@ def train_in_a_notebook(model, folder, ranks):
             "data": {"train": rows, "eval": {"held": datasets.Dataset.from_list(rows[:2])}},
             "reward": lambda completions, **_: [i / scale for i in range(len(completions))],
             "rollout": {"prompts_per_step": 2, "samples_per_prompt": 4, "max_tokens": 8},
-            "resources": {"ranks": ranks},
         }
         before = global_state()
-        for steps in (2, 3)[: 3 - ranks]:  # On one rank, a second call resumes the first.
-            run = open_rl.train(config, [f"steps={steps}"], callbacks={"steps": Steps()})
+        open_rl.train(config | {"steps": 2})
+        config["reward"] = lambda completions, **_: [-i / scale for i in range(len(completions))]
+        # This resumes on two ranks, and its callback has the name of one of ours.
+        run = open_rl.train(config, ["resources.ranks=2"], callbacks={"eval": StopEarly()})
         assert global_state() == before
         print(json.loads((run.hf / "open_rl.json").read_text())["checkpoint"])
 
@@ -176,15 +183,14 @@ def train_in_a_notebook(model, folder, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "steps"), [(1, 3), (2, 2)])
-def test_train_takes_objects_in_a_running_event_loop(ranks, steps, tiny_model, tmp_path):
-    printed = succeed(train_in_a_notebook, tiny_model(), tmp_path, ranks)
-    assert printed.endswith(f"step{steps}\n") and ("Resuming from step 2" in printed) == (
-        ranks == 1
-    )
-    assert [file.read_text() for file in tmp_path.glob("rank*")] == [str(steps)] * ranks
-    last = tiny.read_jsonl(tmp_path / "run/metrics.jsonl")[-1]
-    assert last["reward/mean"] == 1.5 / 8 and "eval/held/reward" in last
+def test_train_takes_objects_twice_in_a_running_event_loop(tiny_model, tmp_path):
+    printed = succeed(train_in_a_notebook, tiny_model(), tmp_path)
+    assert printed.endswith("step3\n") and "Resuming from step 2" in printed
+    assert "object:lambda has changed" in printed
+    assert [file.read_text() for file in tmp_path.glob("rank*")] == ["3", "3"]
+    *_, second, third = tiny.read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert (second["reward/mean"], third["reward/mean"]) == (1.5 / 8, -1.5 / 8)
+    assert "eval/held/reward" in third
 
 
 @pytest.mark.parametrize(

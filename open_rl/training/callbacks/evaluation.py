@@ -9,6 +9,7 @@ from typing import Any
 from olmo_core.train.callbacks import Callback
 
 from open_rl.cluster.ranks import ranks_can_act_together
+from open_rl.errors import RolloutError
 from open_rl.rollout.client import RolloutClient
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,10 @@ class PeriodicEvaluation(Callback):
     def post_step(self) -> None:
         self._evaluate_if_due()
 
+    def post_train(self) -> None:
+        if not self.trainer.is_canceled:  # Another callback may just have shortened the run.
+            self._evaluate_if_due()
+
     def _evaluate_if_due(self) -> None:
         step, last, every = self.step, self.last_started_step(), self.every
         periodic = last is None or (every and step // every > last // every)
@@ -83,6 +88,11 @@ class EvalCallback(PeriodicEvaluation):
     def post_step(self) -> None:
         self._collect(wait=False)
         super().post_step()
+
+    def post_train(self) -> None:
+        with suppress(RolloutError):  # An error here would stop the last checkpoint.
+            super().post_train()
+            self._collect(wait=not self.trainer.is_canceled)
 
     def on_error(self, exc: BaseException) -> None:
         if ranks_can_act_together(exc):

@@ -29,5 +29,9 @@ class InterruptCallback(Callback):
         if self.request.asked:
             self.trainer.cancel_run("a signal")
 
+    def post_train(self) -> None:
+        """Listen again during the last save, since the Trainer has just removed its handlers."""
+        self._listening.enter_context(self.request.listening())
+
     def close(self) -> None:
         self._listening.close()

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import threading
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from open_rl.storage.metrics_log import read_metrics
 from open_rl.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
+# The Trainer may log from its bookkeeping thread while a late evaluation logs from the main one.
+_WRITING = threading.Lock()
 
 
 @dataclass
@@ -52,8 +55,8 @@ class MetricsFileCallback(Callback):
         """
         if get_rank() != 0:
             return
-        index = bisect_left(self._steps, step)
-        with writing(self.path), self.path.open("r+b") as file:
+        with _WRITING, writing(self.path), self.path.open("r+b") as file:
+            index = bisect_left(self._steps, step)
             file.seek(self._offsets[index])
             lines = dict(zip(self._steps[index:], file, strict=False))
             record = json.loads(lines[step]) if step in lines else {"step": step}

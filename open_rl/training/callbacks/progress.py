@@ -23,6 +23,7 @@ class ProgressCallback(Callback):
     priority: ClassVar[int] = 2  # The bar appears before the wait for the sampler.
 
     _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=20))
+    _unshown: dict[int, dict[str, float]] = field(default_factory=dict)
 
     def post_attach(self) -> None:
         columns = (BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"))
@@ -34,8 +35,10 @@ class ProgressCallback(Callback):
         self._bar.start()
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        # A step's metrics can come in parts, as when another callback saves a checkpoint.
+        self._unshown.setdefault(step, {}).update(metrics)
         if "time/step" in metrics:
-            self._show_step(step, metrics)
+            self._show_step(step, self._unshown.pop(step))
         results = [
             f"{name.removeprefix('eval/')} {value:.3f}"
             for name, value in metrics.items()
@@ -63,7 +66,7 @@ class ProgressCallback(Callback):
         ]
         headline = "  ".join(shown) or "reward none"
         status = f"{headline}  {metrics['tokens/trained_per_second']:,.0f} tokens/s  {left} left"
-        if metrics["optim/skipped"]:
+        if metrics.get("optim/skipped"):
             say(f"step {step} skipped an update: {_why_skipped(metrics)}")
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:

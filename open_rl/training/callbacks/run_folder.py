@@ -1,8 +1,9 @@
 """Makes the folder around a Trainer's checkpoints a run folder, which the commands can open."""
 
 import logging
+import shutil
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from olmo_core.train.callbacks import Callback
 
@@ -38,8 +39,11 @@ class RunFolderCallback(Callback):
                 "not be able to read these checkpoints. Save them under a new folder."
             )
         elif not (is_ours and self.step):  # A resumed run keeps the files that it began with.
-            run_dir.record_config(self.config)
+            module: Any = self.trainer.train_module
+            lora = module.config.lora  # A script may have given the module other adapters.
+            run_dir.record_config(self.config.model_copy(update={"lora": lora}))
+            shutil.rmtree(run_dir.description, ignore_errors=True)  # It may be of another model.
             with writing(run_dir.description):
                 save_description(self.model, run_dir.description)
-                if self.config.lora:
-                    save_adapter_config(self.config.lora, self.model, run_dir.description)
+                if lora:
+                    save_adapter_config(lora, self.model, run_dir.description)

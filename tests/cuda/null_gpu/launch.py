@@ -16,7 +16,7 @@ from null_gpu.ledger import MAX_GPUS
 
 _PACKAGE = Path(__file__).resolve().parent
 # Processes find the patches, the tests and their helpers here.
-_IMPORT_PATH = [_PACKAGE / "startup", _PACKAGE.parents[0], _PACKAGE.parents[1]]
+_IMPORT_PATH = [_PACKAGE / "startup", _PACKAGE.parents[0], _PACKAGE.parents[1] / "support"]
 _NO_CALLING_OUT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

@@ -1,6 +1,7 @@
 """The train module with OLMo-core's own optimizer, scheduler and data-parallel configs."""
 
 import copy
+import json
 from unittest.mock import Mock
 
 import pytest
@@ -14,13 +15,17 @@ from olmo_core.optim import (
     OptimGroupOverride,
     SkipStepAdamWConfig,
 )
+from olmo_core.train import Duration, TrainerConfig
+from olmo_core.train.callbacks import CheckpointerCallback
 
 import reference
 import tiny
 import trainers
-from open_rl import GRPOTrainModuleConfig, RolloutDataLoader
+from open_rl import GRPOTrainModuleConfig, RolloutDataLoader, rank_batches
+from open_rl.config import LoraConfig
 from open_rl.errors import ConfigError, RolloutError
 from open_rl.training import models
+from open_rl.training.loader import StepLoader
 from open_rl.training.sizing import TrainerSizing
 
 
@@ -91,3 +96,43 @@ def test_the_loader_never_asks_for_rollouts_by_itself(tmp_path):
     with pytest.raises(RolloutError, match="WeightSyncCallback"):
         next(iter(RolloutDataLoader(rollouts, tmp_path)))
     assert not rollouts.method_calls
+
+
+def trainer_for(module, batch, folder, duration):
+    class Loader(StepLoader):
+        def next_batch(self):
+            return rank_batches(*batch, 512)[0] | {"metrics": {"reward/mean": 0.5}}
+
+    return TrainerConfig(
+        save_folder=str(folder / "checkpoints"),
+        device="cpu",
+        max_duration=duration,
+        callbacks={"stock": CheckpointerCallback(save_interval=1, pre_train_checkpoint=False)},
+    ).build(module, Loader(folder, 9))
+
+
+def test_a_users_trainer_describes_the_model_that_it_really_trains(
+    batch, tiny_model, tmp_path, capsys
+):
+    """It has OLMo-core's own checkpointer, other adapters than its config, and a reused folder."""
+    config = tiny.config(tiny_model(), lora={"rank": 4, "alpha": 4})
+    lora = LoraConfig(rank=4, alpha=32)
+    module = GRPOTrainModuleConfig.from_config(config, lora=lora).build(tiny_model())
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/stale.jinja").touch()
+    (tmp_path / "format.json").write_text('{"version": 1}')
+    trainer_for(module, batch, tmp_path, Duration.steps(1)).fit()
+    assert "step 1/1  reward 0.500" in capsys.readouterr().out
+    assert json.loads((tmp_path / "model/adapter_config.json").read_text())["lora_alpha"] == 32
+    assert not (tmp_path / "model/stale.jinja").exists()
+
+
+def test_a_folder_with_a_config_of_its_own_is_left_alone(batch, tiny_model, tmp_path, caplog):
+    (tmp_path / "config.yaml").write_text("mine")
+    trainer_for(trainers.build(tiny_model()), batch, tmp_path, Duration.steps(1)).fit()
+    assert (tmp_path / "config.yaml").read_text() == "mine" and "of its own" in caplog.text
+
+
+def test_a_duration_in_tokens_needs_a_scheduler_in_tokens(batch, tiny_model, tmp_path):
+    with pytest.raises(ConfigError, match="scheduler in tokens"):
+        trainer_for(trainers.build(tiny_model()), batch, tmp_path, Duration.tokens(99))
