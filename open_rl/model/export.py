@@ -6,6 +6,7 @@ when it starts, so that an export needs the starting model only to merge LoRA ad
 
 import json
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -131,7 +132,8 @@ def _load(checkpoint: Path, key: str) -> Any:
             for name, entry in entries.items()
             if name.partition(".")[0] == key
         }
-        dcp.load(state, storage_reader=reader, no_dist=True)
+        with warnings.catch_warnings(action="ignore"):  # torch warns that it loads on one process.
+            dcp.load(state, storage_reader=reader, no_dist=True)
     return state.get(key, {name.partition(".")[2]: tensor for name, tensor in state.items()})
 
 
