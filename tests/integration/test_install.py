@@ -123,7 +123,7 @@ def test_the_archives_hold_the_whole_package_and_nothing_stray(built, repository
         )
         assert {name.partition("/")[2] for name in sdist.getnames()} == {"PKG-INFO"} | tracked(
             "open_rl", "docs", "README.md", "CHANGELOG.md", "pyproject.toml", ".gitignore"
-        )
+        ) | {"benchmarks/README.md", "benchmarks/learning.png"}
 
 
 @pytest.mark.slow
