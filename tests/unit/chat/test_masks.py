@@ -193,6 +193,7 @@ def chats(real_tokenizers):
     return {name: Chat(AutoTokenizer.from_pretrained(real_tokenizers / name)) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "qwen25", "distill_qwen"])
 def test_reasoning_is_trained_from_either_field_and_forks_where_history_drops_it(family, chats):
     chat = chats[family]
@@ -211,6 +212,7 @@ def test_reasoning_is_trained_from_either_field_and_forks_where_history_drops_it
     assert (pack.input_ids == chat.tokenizer.encode(" long")[0]).sum() == 49
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "qwen25", "distill_qwen"])
 @pytest.mark.parametrize("text", ["Sure. <think>x</think> y", "<think>\n\n</think>\n\nok"])
 def test_content_with_tags_is_trained_as_written(family, text, chats):
@@ -227,6 +229,7 @@ def test_a_template_reacts_to_a_system_prompt_as_it_does_in_transformers(switch,
     assert turns_of(chat, [*messages, assistant("A")])[0][0] == expected
 
 
+@pytest.mark.slow
 def test_calls_and_results_in_other_forms_are_kept_or_refused(chats):
     calls = [{"name": "find", key: {"q": key}} for key in ("args", "input")]
     results = [tool([]), tool([{"type": "post", "text": "a"}])]
@@ -242,6 +245,7 @@ def test_calls_and_results_in_other_forms_are_kept_or_refused(chats):
             turns_of(chats["qwen25"], messages)
 
 
+@pytest.mark.slow
 def test_template_options_come_from_the_config_or_the_row(chats):
     messages, off = [user("U"), assistant("A")], {"enable_thinking": False}
     ((context, text),) = turns = turns_of(Chat(chats["qwen3"].tokenizer, off), messages)
@@ -249,6 +253,7 @@ def test_template_options_come_from_the_config_or_the_row(chats):
     assert turns == turns_of(chats["qwen3"], messages, chat_template_kwargs=off)
 
 
+@pytest.mark.slow
 def test_text_that_spells_a_control_token_stays_text(chats):
     chat = chats["qwen3"]
 

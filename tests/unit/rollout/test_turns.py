@@ -92,6 +92,7 @@ def again(model, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_ids_that_no_tokenizer_would_choose_reach_the_next_turn_and_the_loss(again):
     encode = again.model.tokenizer.encode
     odd = [*encode("hel"), *encode("lo")]
@@ -104,6 +105,7 @@ def test_ids_that_no_tokenizer_would_choose_reach_the_next_turn_and_the_loss(aga
     assert episode.sequences[0].trained.tolist() == [1, 1, 1, *[0] * len(separator), 1, 1]
 
 
+@pytest.mark.slow
 def test_dropped_reasoning_forks_and_the_answer_keeps_its_ids(again):
     tokenizer = again.model.tokenizer
     odd = [*tokenizer.encode("hel"), *tokenizer.encode("lo")]

@@ -143,6 +143,7 @@ def test_a_save_through_the_trainer_is_committed_too(fit, tmp_path):
     assert (tmp_path / "step1" / "checksums.json").exists()
 
 
+@pytest.mark.slow
 def test_a_save_folder_in_a_bucket_is_written_pruned_and_resumed(fit, tmp_path, monkeypatch):
     def steps():
         return {key.partition("/")[0] for key in s3.under("run/")}
