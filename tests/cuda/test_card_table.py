@@ -1,15 +1,14 @@
 """The manual's table of what fits on which card says what the memory plan says."""
 
-from pathlib import Path
-
 import null_gpu
 import shapes
 from open_rl.cluster.memory import GIB
 from open_rl.errors import ConfigError
 from open_rl.run.sizing.fit import size_for
 from open_rl.run.sizing.memory import Gpu
+from paths import ROOT
 
-PAGE = Path(__file__).parents[2] / "docs" / "gpus.md"
+PAGE = ROOT / "docs" / "gpus.md"
 CARDS = {"8 GB": "4060", "16 GB": "4080", "24 GB": "4090", "40 GB": "a100", "80 GB": "h100"}
 MODELS = {
     "SmolLM2-135M": "smol135m",

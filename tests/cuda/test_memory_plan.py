@@ -2,7 +2,6 @@
 
 import gc
 from dataclasses import replace
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -18,8 +17,9 @@ from open_rl.cluster.memory import GIB
 from open_rl.doctor.largest_step import SimulatedRank, largest_episodes
 from open_rl.run.sizing.fit import size_for
 from open_rl.run.sizing.memory import Gpu, outside_allocator, trainer_bytes
+from paths import ROOT
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+CONFIGS = ROOT / "configs"
 LORA, LONG = {"lora": {}}, {"rollout": {"max_tokens": 8192}}
 
 

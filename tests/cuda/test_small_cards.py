@@ -1,7 +1,6 @@
 """Whole runs at real shapes, with default settings, on the cards that most people own."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import yaml
@@ -9,8 +8,9 @@ import yaml
 import null_gpu
 import shapes
 import tiny
+from paths import ROOT
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+CONFIGS = ROOT / "configs"
 
 
 def rollout_of(config):

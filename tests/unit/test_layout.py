@@ -7,9 +7,10 @@ from pathlib import Path
 import grimp
 
 import open_rl
+from paths import ROOT
 
 PACKAGE = Path(open_rl.__file__).parent
-PAGE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+PAGE = (ROOT / "docs" / "architecture.md").read_text()
 
 
 def section(title):

@@ -53,7 +53,7 @@ async def try_episodes(
             attempt = f"the reply {text!r:.60} to {task.origin} failed"
             if episode.score.failed or episode.limit == "time":
                 cause = episode.score.error or "env: it passed rollout.max_seconds"
-                raise EnvError(f"playing {attempt}: {cause}")
+                raise EnvError(f"running {attempt}: {cause}")
             # With only two replies, a function that returns a pair would pass for a correct one.
             replies = [episode] * min(config.rollout.samples_per_prompt, 3)
             (score, *_) = await scorer.score(task, replies, limits.tokens)
