@@ -63,14 +63,17 @@ def test_two_ranks_and_two_actors_learn_in_parity_and_outlive_the_actors(tiny_mo
         for engine in hung.children(recursive=True):
             engine.suspend()
         first.wait_for("eval at step 16")
+        # The hung actor counts as lost only once it has been stopped, which may take longer.
+        first.wait_for("hung for 15 s")
+        first.wait_for(f"step {int(re.findall(r'step (\d+)/', first.output)[-1]) + 2}/")
         ours = first.process.children(recursive=True)
         assert (second.end(signal.SIGTERM), first.wait()) == (0, 130)
         assert live.survivors([*ours, *everything]) == []
-    assert "was killed by signal 9" in first.output and "hung for 15 s" in first.output
+    assert "was killed by signal 9" in first.output
     metrics = tiny.read_jsonl(run / "metrics.jsonl")
     assert metrics[16]["eval/test/reward"] > metrics[0]["eval/test/reward"] + 0.3
     assert max(line["parity/logprob_gap_max"] for line in metrics[1:]) < 1e-3
-    assert metrics[16]["actor/restarts"] == 2 and tiny.undocumented(metrics[16]) == []
+    assert metrics[-1]["actor/restarts"] == 2 and tiny.undocumented(metrics[16]) == []
     assert live.draws(run)[:64] == list(range(64))
     assert (run / "checkpoints" / f"step{metrics[-1]['step']}").is_dir()
     written = b"".join(file.read_bytes() for file in run.rglob("*") if file.is_file())

@@ -142,7 +142,7 @@ def test_a_solved_task_ends_well(tiny_model, tmp_path):
     config, run = write_run(tmp_path, tiny_model(), reward="learnt", steps=50), tmp_path / "run"
     command = ("train", config, "rollout.max_empty_steps=2", "rollout.save_every=2")
     said = tiny.open_rl(*command).stdout
-    assert tiny.open_rl(*command).stdout.startswith("Finished 4 steps")
+    assert "nothing is trained.\nFinished 4 steps" in tiny.open_rl(*command).stdout
     assert (
         "The training set is solved" in said
         and "eval at step 4" in said

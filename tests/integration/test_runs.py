@@ -119,7 +119,8 @@ def test_export_writes_any_checkpoint_and_keeps_what_describes_the_model(
 def test_a_finished_run_is_not_trained_again_or_overwritten(finished, tmp_path):
     config, run = finished[0], shutil.copytree(finished[1], tmp_path / "run", symlinks=True)
     before = (run / "metrics.jsonl").read_bytes()
-    assert tiny.open_rl("train", config, f"run_dir={run}").stdout.startswith("Finished 6 steps")
+    said = tiny.open_rl("train", config, f"run_dir={run}").stdout
+    assert "nothing is trained.\nFinished 6 steps" in said
     refusal = tiny.open_rl("train", config, f"run_dir={run}", "optim.lr=0.5", status=1)
     assert "optim.lr was 0.001 and is now 0.5" in refusal.stderr
     next(run.glob("checkpoints/step6/model_and_optim/*.distcp")).write_bytes(b"")

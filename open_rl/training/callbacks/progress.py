@@ -38,7 +38,8 @@ class ProgressCallback(Callback):
         # A step's metrics can come in parts, as when another callback saves a checkpoint.
         self._unshown.setdefault(step, {}).update(metrics)
         if "time/step" in metrics:
-            self._show_step(step, self._unshown.pop(step))
+            self._show_step(step, self._unshown[step])
+            self._unshown.clear()
         results = [
             f"{name.removeprefix('eval/')} {value:.3f}"
             for name, value in metrics.items()
