@@ -11,7 +11,6 @@ import torch
 import null_gpu
 import shapes
 from open_rl.cluster.memory import GIB
-from open_rl.config import OptimConfig
 from open_rl.errors import OpenRLError
 from open_rl.rollout.publisher import Weights
 
@@ -40,10 +39,12 @@ def test_updates_leave_nothing_behind_and_work_beside_expandable_segments(variab
 
 
 def offloaded_step():
+    from open_rl.training.config import GRPOTrainModuleConfig
     from open_rl.training.optimizer import Optimizer
 
     model = torch.nn.Sequential(*(torch.nn.Linear(6000, 3000, device="cuda") for _ in range(2)))
-    optimizer, copies, copy = Optimizer(model, OptimConfig(), offload=True), [], torch.Tensor.copy_
+    optimizer = Optimizer(model, GRPOTrainModuleConfig().optim, 1.0, offload=True)
+    copies, copy = [], torch.Tensor.copy_
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
 
@@ -108,17 +109,14 @@ def run_out_while_a_restarted_actor_gets_weights():
     from open_rl.samplers.base import Health
 
     process = Mock(health=Health(wants_weights=True), **{"poll.return_value": True})
-    with (
-        patch.object(client, "RolloutProcess", lambda *_: process),
-        client.Rollouts(None, Mock(), None) as rollouts,
-    ):
-        process.send_weights.return_value = 0.0
-        rollouts.publisher.publish(Weights(lambda: iter([]), 0))
-        # The trainer now waits for a step, and an actor that has come back asks for the weights.
-        process.poll.return_value = False
-        process.send_weights.side_effect = lambda *_: torch.empty(99 * GIB, device="cuda")
-        with pytest.raises(OpenRLError) as caught:
-            rollouts.next_step(Mock(step=0), 1)
+    rollouts = client.RolloutClient(process, 1)
+    process.send_weights.return_value, process.result.return_value = 0.0, (None, [])
+    rollouts.publisher.publish(Weights(lambda: iter([]), 0))
+    # The trainer now waits for a step, and an actor that has come back asks for the weights.
+    process.poll.return_value = False
+    process.send_weights.side_effect = lambda *_: torch.empty(99 * GIB, device="cuda")
+    with pytest.raises(OpenRLError) as caught:
+        rollouts.next_step(Mock(step=0), 1)
     return caught.value
 
 
