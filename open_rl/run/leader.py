@@ -39,7 +39,7 @@ def lead(inputs: Inputs, callbacks: Mapping[str, Callback], stop: StopRequest) -
             write_atomically(run_dir.logs / "skipped-rows.log", skipped.encode(errors="replace"))
         inputs.record()
         step = run_dir.newest_step()
-        final = run_dir.checkpoints / f"step{step}"
+        final = run_dir.checkpoint(step)
         if run_dir.is_last_step(step, config) and is_exported(final, run_dir.hf, dtype):
             say(f"The run in {run_dir.path} had already finished, so nothing is trained.")
             with process_group(config.resources):
@@ -53,8 +53,7 @@ def lead(inputs: Inputs, callbacks: Mapping[str, Callback], stop: StopRequest) -
             if step < config.steps:
                 run_dir.note_solved(step, config)
             gc.collect()  # The Trainer and its callbacks hold each other, and the weights.
-            final = run_dir.checkpoints / f"step{step}"
-            export_checkpoint(final, run_dir.description, run_dir.hf, dtype)
+            export_checkpoint(run_dir.checkpoint(step), run_dir.description, run_dir.hf, dtype)
         exporter.finish(step)
     say(f"Finished {step} steps. The model is in {run_dir.hf}")
 

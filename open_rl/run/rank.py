@@ -43,7 +43,7 @@ def fit(
             callbacks[f"user_{name}" if name in callbacks else name] = callback
         trainer = build_trainer(plan, sizing, run_dir, rollouts, callbacks)
         if step := on_rank_zero(run_dir.newest_step):
-            checkpoint = run_dir.checkpoints / f"step{step}"
+            checkpoint = run_dir.checkpoint(step)
             with loading(
                 checkpoint, ". If it is damaged, move it away to resume from the one before"
             ):

@@ -71,6 +71,9 @@ class RunDir:
         steps = {path.name.removeprefix("step"): path for path in self.checkpoints.glob("step*/")}
         return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
 
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step{step}"
+
     def newest_step(self) -> int:
         """Return the step of the newest checkpoint, or 0 if there is none."""
         return max(self.saved_checkpoints(), default=0)
