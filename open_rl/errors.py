@@ -93,7 +93,7 @@ class AdvantageError(RolloutError):
 
 
 class NoSignalError(RolloutError):
-    """For too many steps, no group had rewards that differ, and the task is not solved."""
+    """For too many steps, no episode was left to train on, and the training set is not solved."""
 
 
 class StallError(RolloutError):
